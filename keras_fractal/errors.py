@@ -1,0 +1,38 @@
+"""The error for a user's mistake, and the checks that raise it."""
+
+import difflib
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+class UsageError(ValueError):
+    """A mistake that the caller can mend. The command line prints it and exits with 2."""
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuses a value that is not one of `choices`."""
+    if value not in list(choices):
+        listed = [str(choice) for choice in choices]
+        raise UsageError(
+            f"`{name}` must be one of {', '.join(listed)}. Received: {value!r}.{hint(str(value), listed)}"
+        )
+
+
+def check_range(name: str, value: Any, low: float, high: float = float("inf"), why: str = "") -> None:
+    """Refuses a value outside `low` to `high`. An integer `low` asks for an integer."""
+    whole = isinstance(low, int)
+    kind = "an integer" if whole else "a number"
+    rule = f"{kind} of at least {low}" if high == float("inf") else f"{kind} from {low} to {high}"
+    message = f"`{name}` must be {rule}{why}. Received: {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
+        raise UsageError(message)
+    number = float(value)
+    if not low <= number <= high:
+        raise UsageError(f"{message} The nearest valid value is {high if number > high else low}.")
+
+
+def hint(word: str, choices: Collection[str]) -> str:
+    """A sentence that names the closest choice, or nothing when none is close."""
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f" Did you mean {close[0]}?" if close else ""

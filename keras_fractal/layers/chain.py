@@ -1,0 +1,69 @@
+"""Layers in a row, and the convolutions that the networks put in them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+
+from keras_fractal.layers.kernels import Tensor
+from keras_fractal.layers.spatial import Conv
+
+Layers = Sequence[keras.layers.Layer]
+Run = Callable[[Layers, Any], Any]
+"""Applies layers in order to a value. Export, extraction and costing each bring their own."""
+
+
+def run_layers(layers: Layers, x: Tensor) -> Tensor:
+    """Calls the layers in order. Keras passes `training` down from the enclosing layer."""
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def build_layers(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
+    """Builds the layers in order and returns the symbolic result."""
+    for layer in layers:
+        if not layer.built:
+            layer.build(x.shape)
+        x = layer.compute_output_spec(x)
+    return x
+
+
+def convolution(width: int, size: int, initializer: Any, stride: int = 1, **kwargs: Any) -> list[keras.layers.Layer]:
+    """A convolution without bias, padded equally on both sides as in Caffe and PyTorch."""
+    # With a stride, "same" pads one side only, which shifts the map by a pixel.
+    pad = [keras.layers.ZeroPadding2D(size // 2, **kwargs)] if stride > 1 and size > 1 else []
+    padding = "same" if stride == 1 else "valid"
+    return [
+        *pad,
+        Conv(width, size, stride, padding, use_bias=False, kernel_initializer=initializer, **kwargs),
+    ]
+
+
+@keras.saving.register_keras_serializable("keras_fractal")
+class Chain(keras.layers.Layer):
+    """Applies `steps`, a list of layers, one after the other."""
+
+    def __init__(self, steps: Layers, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.steps = list(steps)
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        build_layers(self.steps, keras.KerasTensor(input_shape))
+
+    def connect(self, x: Any, run: Run) -> Any:
+        """The layer's wiring, with `run` applying its parts."""
+        return run(self.steps, x)
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        return self.connect(x, run_layers)
+
+    def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        return self.connect(x, build_layers)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"steps": keras.saving.serialize_keras_object(list(self.steps))}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"steps": keras.saving.deserialize_keras_object(config["steps"])})

@@ -1,0 +1,96 @@
+"""Drop-path: which units of a FractalNet take part in a training step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fractal.errors import check_range
+from keras_fractal.layers.kernels import Tensor
+
+Rates = float | Sequence[float]
+
+
+def check_rates(local_drop: Rates, global_drop: float) -> None:
+    """Refuses drop-path rates that are not probabilities."""
+    for rate in local_drop if isinstance(local_drop, Sequence) else [local_drop]:
+        check_range("local_drop", rate, 0.0, 1)
+    check_range("global_drop", global_drop, 0.0, 1)
+
+
+def span(column: int, C: int) -> int:
+    """How many rows of a block one unit of `column` covers. The deepest column has one in each."""
+    return 2 ** (C - column)
+
+
+def sample_joins(
+    inputs: np.ndarray, local_drop: Rates, global_drop: float, seed: keras.random.SeedGenerator
+) -> tuple[Tensor, Tensor]:
+    """Samples the inputs that joins keep.
+
+    Args:
+        inputs: Booleans `[..., columns]`, true where a column enters a join.
+        local_drop: Probability that a local step drops an input; one number, or one for each column.
+        global_drop: Probability that the step keeps the same single column at every join.
+        seed: The source of randomness.
+
+    Returns:
+        Booleans shaped like `inputs`, and whether the step is global.
+    """
+    columns = inputs.shape[-1]
+    draws, lots = ops.unstack(keras.random.uniform((2, *inputs.shape), seed=seed, dtype="float32"))
+    kind, choice = ops.unstack(keras.random.uniform((2,), seed=seed, dtype="float32"))
+    index = ops.arange(columns, dtype="int32")
+    kept = ops.logical_and(draws >= np.asarray(local_drop, "float32"), inputs)
+    rescued = ops.equal(ops.argmax(ops.where(inputs, lots, -1.0), axis=-1)[..., None], index)
+    local = ops.where(ops.any(kept, axis=-1, keepdims=True), kept, rescued)
+    column = ops.logical_and(ops.equal(ops.cast(choice * columns, "int32"), index), inputs)
+    is_global = kind < global_drop
+    return ops.where(is_global, column, local), is_global
+
+
+@keras.saving.register_keras_serializable("keras_fractal")
+class DropPath(keras.layers.Layer):
+    """Samples one sub-network of a FractalNet for each training batch.
+
+    The layer's input only ties it to the graph. It returns two boolean tensors:
+
+    - `live`, `[B, rows, C]`: whether the unit of that column which ends on that row is computed. It
+      is not when it is dropped, or when everything that it feeds is dead.
+    - `tracks`, `[2]`: whether the step updates the statistics of the full network, and those of a
+      column alone. When only one kind of step is ever taken, it stands in for the other.
+    """
+
+    def __init__(
+        self, B: int, C: int, local_drop: Rates = 0.15, global_drop: float = 0.5, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        check_rates(local_drop, global_drop)
+        self.B, self.C, self.local_drop, self.global_drop, self.seed = B, C, local_drop, global_drop, seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        rows = np.arange(1, span(1, C) + 1)[:, None]
+        spans = np.array([span(column, C) for column in range(1, C + 1)])
+        self.units = np.tile(rows % spans == 0, (B, 1, 1))
+        # reads[r, c, q]: the unit of column c that ends on row r takes its input from row q.
+        self.reads = ((rows - spans)[..., None] == rows.T).astype("float32")
+
+    def call(self, images: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
+        if not training:
+            return ops.convert_to_tensor(self.units), ops.convert_to_tensor([True, False])
+        kept, is_global = sample_joins(self.units, self.local_drop, self.global_drop, self.seed_generator)
+        # A row is needed when kept units lead from it to the last row. Each squaring doubles the
+        # length of the paths that `reach` knows.
+        reach = ops.einsum("brc,rcq->brq", ops.cast(kept, "float32"), self.reads) + ops.eye(len(self.reads), dtype="float32")
+        for _ in range(self.C - 1):
+            reach = ops.minimum(ops.matmul(reach, reach), 1.0)
+        live = ops.logical_and(kept, reach[:, -1, :, None] > 0)
+        return live, ops.logical_or(ops.stack([ops.logical_not(is_global), is_global]), self.global_drop in (0, 1))
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> tuple[keras.KerasTensor, keras.KerasTensor]:
+        return keras.KerasTensor(self.units.shape, "bool"), keras.KerasTensor((2,), "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("B", "C", "local_drop", "global_drop", "seed")
+        return super().get_config() | {name: getattr(self, name) for name in names}

@@ -1,0 +1,102 @@
+"""Operations for which a backend has a faster kernel than `keras.ops` reaches."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor = Any
+
+
+def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalises images by their own statistics. Returns them, the mean and the unbiased variance."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
+    exact = ops.cast(x, "float32")
+    mean, variance = ops.moments(exact, axes=[0, 1, 2])
+    y = ops.batch_normalization(exact, mean, variance, -1, beta, gamma, epsilon)
+    count = ops.cast(ops.size(x) // x.shape[-1], "float32")
+    return ops.cast(y, x.dtype), mean, variance * count / ops.maximum(count - 1, 1)
+
+
+def normalize(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    """Normalises images by the given statistics."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, mean, variance, epsilon, is_training=False)[0]
+    return ops.cast(ops.batch_normalization(ops.cast(x, "float32"), mean, variance, -1, beta, gamma, epsilon), x.dtype)
+
+
+def keep_mask(x: Tensor, rate: float, seed: keras.random.SeedGenerator) -> Tensor:
+    """Ones and zeros shaped like `x`, each zero with probability `rate`."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        # The generator is the cost of dropout on a CPU. Each 64-bit word serves four elements.
+        words = tf.random.stateless_uniform([(tf.size(x) + 3) // 4], seed.next(), None, None, tf.int64)
+        draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[: tf.size(x)]
+        return tf.cast(tf.reshape(draws, tf.shape(x)) >= round(rate * 2**16) - 2**15, x.dtype)
+    return ops.cast(keras.random.uniform(ops.shape(x), seed=seed, dtype="float32") >= rate, x.dtype)
+
+
+def on_tensorflow_cpu() -> bool:
+    """Whether layers run on TensorFlow's CPU kernels."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return not tf.config.get_visible_devices("GPU")
+
+
+def is_small_cpu_map(x: Tensor) -> bool:
+    """Whether `convolve_small_map` gains on `x`."""
+    height, width, channels = x.shape[1:]
+    return None not in (height, width) and height * width <= 16 and channels >= 64 and on_tensorflow_cpu()
+
+
+def convolve_small_map(x: Tensor, kernel: Tensor) -> Tensor:
+    """A padded 3x3 convolution whose kernel gradient is one matrix product.
+
+    oneDNN's own kernel gradient is several times slower on maps of 4x4 and less.
+    """
+    import tensorflow as tf
+
+    @tf.custom_gradient
+    def convolve(x: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:
+        def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            height, width, channels = x.shape[1:]
+            taps = [(y + i) * (width + 2) + x + j for y, x, i, j in np.ndindex(height, width, 3, 3)]
+            padded = tf.reshape(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), [-1, (height + 2) * (width + 2), channels])
+            patches = tf.reshape(tf.gather(padded, taps, axis=1), [-1, 9 * channels])
+            of_kernel = tf.matmul(patches, tf.reshape(upstream, [-1, kernel.shape[-1]]), transpose_a=True)
+            of_input = tf.nn.conv2d_transpose(upstream, kernel, tf.shape(x), 1, "SAME")
+            return of_input, tf.reshape(of_kernel, kernel.shape)
+
+        return tf.nn.conv2d(x, kernel, 1, "SAME"), gradients
+
+    return convolve(x, tf.convert_to_tensor(kernel))
+
+
+def halve(x: Tensor) -> Tensor:
+    """2x2 max-pooling whose gradient pools again.
+
+    oneDNN's gradient needs the pooling operation beside it, and `tf.cond` parts the two. Repeating
+    it costs far less than the reference gradient that TensorFlow would fall back on.
+    """
+    import tensorflow as tf
+
+    window = {"ksize": [1, 2, 2, 1], "strides": [1, 2, 2, 1], "padding": "SAME"}
+
+    @tf.custom_gradient
+    def pool(x: Tensor) -> tuple[Tensor, Any]:
+        def gradient(upstream: Tensor) -> Tensor:
+            again = tf.raw_ops.MaxPool(input=x, **window)
+            return tf.raw_ops.MaxPoolGrad(orig_input=x, orig_output=again, grad=upstream, **window)
+
+        return tf.raw_ops.MaxPool(input=x, **window), gradient
+
+    return pool(x)

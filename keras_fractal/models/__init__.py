@@ -1,0 +1,1 @@
+"""The networks: their builders, their columns and their cost."""

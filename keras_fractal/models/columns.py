@@ -1,0 +1,97 @@
+"""The networks inside a FractalNet: the full one, and each column alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_fractal.errors import UsageError, check_range
+from keras_fractal.layers import BatchNorm, Branch, Chain, Conv, DropPath, FractalJoin, Halve, ResidualUnit
+from keras_fractal.layers.chain import Layers, Run
+
+STOCK: dict[type, Any] = {Conv: keras.layers.Conv2D, Halve: keras.layers.MaxPooling2D}
+
+
+def column_numbers(model: keras.Model) -> list[int]:
+    """1 to C for a FractalNet, and nothing for another model."""
+    for layer in model.layers:
+        if isinstance(layer, DropPath):
+            return list(range(1, layer.C + 1))
+    return [1] if any(layer.name == "block1_column1_row1" for layer in model.layers) else []
+
+
+def check_column(model: keras.Model, column: int) -> None:
+    """Refuses a column that `model` does not have."""
+    if not column_numbers(model):
+        raise UsageError(f"Only a FractalNet has columns. Received: the model {model.name!r}.")
+    check_range("column", column, 1, len(column_numbers(model)))
+
+
+def replay(model: keras.Model, x: Any, run: Run, column: int | None = None) -> Any:
+    """Passes `x` through the full network, or through one column, without drop-path.
+
+    `run` applies each list of layers, so `x` may be anything that can be added and scaled: a
+    tensor, a symbolic tensor or a tally.
+    """
+    values = {id(model.inputs[0]): x}
+    for layer in model.operations:
+        if isinstance(layer, (keras.layers.InputLayer, DropPath)):
+            continue
+        if isinstance(layer, Branch) and column not in (None, layer.column):
+            continue
+        inputs = [values[id(tensor)] for tensor in keras.tree.flatten(layer.input) if id(tensor) in values]
+        if not inputs:
+            continue
+        if isinstance(layer, FractalJoin):
+            y = inputs[0] if len(inputs) == 1 else sum(inputs[1:], inputs[0]) * (1 / len(inputs))
+        elif isinstance(layer, (Chain, ResidualUnit)):
+            y = layer.connect(inputs[0], run)
+        else:
+            y = run([layer], inputs[0] if len(inputs) == 1 else inputs)
+        values[id(layer.output)] = y
+    if id(model.outputs[0]) not in values:
+        raise UsageError(f"The layers of {model.name!r} are shared or nested. Pass a model from `build`.")
+    return values[id(model.outputs[0])]
+
+
+def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Variable], keras.Variable]:
+    """Maps each of the model's variables to the one that holds its value for `column`."""
+    branches = [layer for layer in model.layers if isinstance(layer, Branch) and layer.column == column]
+    twins = {id(full): alone for branch in branches for full, alone in branch.statistics()}
+    return lambda variable: twins.get(id(variable), variable)
+
+
+def extract_column(model: keras.Model, column: int) -> keras.Model:
+    """Copies one column of a FractalNet into a plain model of stock Keras layers.
+
+    The copy has the batch-norm statistics that the column gathered alone, so it needs no data.
+
+    Args:
+        model: A FractalNet from `build`.
+        column: From 1, the shallowest, to C, the deepest.
+
+    Example:
+        >>> from keras_fractal import build
+        >>> extract_column(build("fractal", B=2, C=3, widths=(8, 8)), 1).count_params()
+        946
+    """
+    check_column(model, column)
+    source = statistics_of(model, column)
+
+    def copy(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
+        for layer in layers:
+            if isinstance(layer, BatchNorm):
+                twin = keras.layers.BatchNormalization(
+                    momentum=layer.momentum, epsilon=layer.epsilon, dtype=layer.dtype_policy
+                )
+            else:
+                # Inner layers get new names: after a reload their own need not be unique.
+                name = layer.name if layer in model.layers else None
+                twin = STOCK.get(type(layer), type(layer)).from_config(layer.get_config() | {"name": name})
+            x = twin(x)
+            for target, weight in zip(twin.weights, layer.weights, strict=False):
+                target.assign(source(weight))
+        return x
+
+    images = keras.Input(model.input_shape[1:], name="images")
+    return keras.Model(images, replay(model, images, copy, column), name=f"{model.name}_column{column}")

@@ -1,0 +1,148 @@
+"""FractalNet (Larsson, Maire and Shakhnarovich, arXiv 1605.07648)."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_fractal.errors import UsageError, check_choice, check_range
+from keras_fractal.layers import BatchNorm, Branch, Chain, DropPath, FractalJoin, Halve
+from keras_fractal.layers.chain import convolution
+from keras_fractal.layers.drop_path import Rates, check_rates, span
+from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
+
+MAX_COLUMNS = 7
+MAX_BLOCKS = 10
+MAX_DROPOUT = 0.99
+
+
+@dataclasses.dataclass(frozen=True)
+class Fractal:
+    """A FractalNet. The defaults are the paper's 20-layer network.
+
+    Attributes:
+        B: Number of blocks. Each halves the map, rounding up.
+        C: Number of columns. A block has 2^C - 1 units and depth 2^(C-1).
+        widths: Channels for each block; by default 64, 128, 256, 512, 512. An entry may list a
+            width for each column, shallowest first: narrower inputs of a join are then projected.
+        local_drop: Probability that a join drops an input in a local step, or one for each column.
+        global_drop: Share of the steps that train a single column.
+        dropout: One rate, or one for each block; by default 0, 0.1, 0.2, 0.3, 0.4.
+        dropout_at: "unit" drops between each convolution and its batch norm; "block" drops once,
+            after the block.
+        pool: Max-pool each column "before_join", or pool once "after_join".
+        last_pool: Whether the last block pools too.
+        stem: Layers before the first block: none, "conv" (a unit), "pool" (a unit that halves the
+            map) or "imagenet" (ResNet's first layer). Their width is half the first block's.
+        unit: A function from a width to a new layer that keeps the map's size, to use in place of
+            convolution, batch norm and ReLU. Dropout then follows that layer.
+        seed: Seed of the initial weights, drop-path and dropout.
+    """
+
+    B: int = 5
+    C: int = 3
+    widths: Sequence[int | Sequence[int]] | None = None
+    local_drop: Rates = 0.15
+    global_drop: float = 0.5
+    dropout: Rates | None = None
+    dropout_at: str = "unit"
+    pool: str = "before_join"
+    last_pool: bool = True
+    stem: str | None = None
+    unit: Callable[[int], keras.layers.Layer] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("B", self.B, 1)
+        check_range("C", self.C, 1, MAX_COLUMNS, why=", since a block has 2^C - 1 units")
+        check_rates(self.local_drop, self.global_drop)
+        spread("local_drop", self.local_drop, self.C, "column")
+        check_choice("dropout_at", self.dropout_at, ("unit", "block"))
+        check_choice("pool", self.pool, ("before_join", "after_join"))
+        check_choice("stem", self.stem, STEMS)
+
+    def assemble(self, ends: Ends) -> keras.Model:
+        """Builds the network."""
+        imagenet = self.stem == "imagenet"
+        images, x = ends.start(imagenet)
+        self._check_blocks(images.shape[1:3])
+        widths, dropout = self._widths(), self._dropout()
+        seed = seeds(self.seed)
+        x = add_stem(x, self.stem, max(max(widths[0]) // 2, 1), keras.initializers.GlorotUniform(next(seed)))
+        path = None
+        if self.C > 1:
+            path = DropPath(self.B, self.C, self.local_drop, self.global_drop, next(seed), name="drop_path")(images)
+        for block in range(self.B):
+            x = self._block(x, block, widths[block], dropout[block], path, seed)
+        return ends.finish(images, x, imagenet, next(seed))
+
+    def _block(self, x: Any, block: int, widths: list[int], dropout: float, path: Any, seed: Iterator[Any]) -> Any:
+        C, rows = self.C, span(1, self.C)
+        pools = self.last_pool or block + 1 < self.B
+
+        def fractal(x: Any, column: int, row: int) -> list[Any]:
+            """The ends of the fractal of columns `column` to C that finishes on `row`, not yet joined."""
+            ends = [branch(x, column, row)]
+            if column < C:
+                middle = row - span(column + 1, C)
+                ends += fractal(join(fractal(x, column + 1, middle), middle), column + 1, row)
+            return ends
+
+        def join(ends: list[Any], row: int) -> Any:
+            if len(ends) == 1:
+                return ends[0]
+            return FractalJoin(place=(block, row - 1), name=f"block{block + 1}_join{row}")(ends, live=path[0])
+
+        def branch(x: Any, column: int, row: int) -> Any:
+            width = widths[column - 1]
+            joined = max(widths[c - 1] for c in range(1, C + 1) if row % span(c, C) == 0)
+            halves = pools and row == rows and self.pool == "before_join"
+            steps = self._unit(width, dropout if self.dropout_at == "unit" else 0, halves, seed)
+            if width != joined:
+                steps += convolution(joined, 1, keras.initializers.GlorotUniform(next(seed)))
+            name = f"block{block + 1}_column{column}_row{row}"
+            if path is None:
+                return Chain(steps, name=name)(x)
+            return Branch(steps, (block, row - 1, column - 1), halves, name=name)(x, live=path[0], tracks=path[1])
+
+        x = join(fractal(x, 1, rows), rows)
+        if pools and self.pool == "after_join":
+            x = keras.layers.MaxPooling2D(padding="same", name=f"block{block + 1}_pool")(x)
+        if dropout and self.dropout_at == "block":
+            x = keras.layers.Dropout(dropout, seed=next(seed), name=f"block{block + 1}_dropout")(x)
+        return keras.layers.Identity(name=f"stage{block + 1}")(x)
+
+    def _unit(self, width: int, dropout: float, halves: bool, seed: Iterator[Any]) -> list[keras.layers.Layer]:
+        pool = [Halve()] if halves else []
+        if self.unit:
+            return [self.unit(width), *([keras.layers.Dropout(dropout, seed=next(seed))] if dropout else []), *pool]
+        conv = convolution(width, 3, keras.initializers.GlorotUniform(next(seed)))
+        # ReLU commutes with max-pooling, and has a quarter of the work after it.
+        return [*conv, BatchNorm(dropout, seed=next(seed)), *pool, keras.layers.ReLU()]
+
+    def _check_blocks(self, size: Sequence[int | None]) -> None:
+        most, why = MAX_BLOCKS, ""
+        if size[0] and size[1]:
+            side = math.ceil(min(size[0], size[1]) / STEMS[self.stem])
+            most = (side - 1).bit_length() + (not self.last_pool)
+            why = f" for {size[0]}x{size[1]} images, since each block halves the map"
+        if not most:
+            raise UsageError(f"`input_shape` leaves no map for a block to halve. Received: {size[0]}x{size[1]}.")
+        check_range("B", self.B, 1, most, why)
+
+    def _widths(self) -> list[list[int]]:
+        paper = [min(64 << block, 512) for block in range(self.B)]
+        by_block = spread("widths", paper if self.widths is None else self.widths, self.B, "block")
+        widths = [spread("widths", entry, self.C, "column") for entry in by_block]
+        for width in keras.tree.flatten(widths):
+            check_range("widths", width, 1)
+        return widths
+
+    def _dropout(self) -> list[float]:
+        paper = [min(block, 4) / 10 for block in range(self.B)]
+        rates = spread("dropout", paper if self.dropout is None else self.dropout, self.B, "block")
+        for rate in rates:
+            check_range("dropout", rate, 0.0, MAX_DROPOUT)
+        return rates

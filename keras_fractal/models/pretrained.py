@@ -1,0 +1,100 @@
+"""ImageNet weights for ResNets, read from timm's safetensors files."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+
+from keras_fractal.errors import UsageError
+from keras_fractal.layers import BatchNorm, ResidualUnit
+from keras_fractal.layers.chain import Layers
+from keras_fractal.models.fractal import Fractal
+from keras_fractal.models.parts import Ends
+from keras_fractal.models.resnet import ResNet
+
+Weights = str | os.PathLike[str]
+DEPTHS = (18, 34, 50)
+MEAN = tuple(255 * value for value in (0.485, 0.456, 0.406))
+STD = tuple(255 * value for value in (0.229, 0.224, 0.225))
+
+
+def is_timm(weights: Weights) -> bool:
+    """Whether `weights` names timm's weights, on the hub or on disk."""
+    return weights == "imagenet" or Path(weights).suffix == ".safetensors"
+
+
+def existing(weights: Weights) -> Path:
+    """The path of a weights file, which must exist."""
+    if not Path(weights).is_file():
+        raise UsageError(f"`weights` must be 'imagenet' or the path of a file. Received: {os.fspath(weights)!r}.")
+    return Path(weights)
+
+
+def class_names() -> list[str]:
+    """The WordNet ids of ImageNet's 1000 classes, in the order of the classifier's outputs."""
+    import tensorflow_datasets as tfds
+
+    return tfds.builder("imagenet2012").info.features["label"].names
+
+
+def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.Model:
+    """Builds `network` with timm's weights and their normalisation."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    published = [ResNet(depth, version, seed=network.seed) for depth in DEPTHS for version in (1, 1.5)]
+    published.remove(ResNet(50, 1, seed=network.seed))
+    if not isinstance(network, ResNet) or network not in published:
+        raise UsageError("ImageNet weights exist for resnet18, resnet34 and resnet50 (version 1.5), unchanged.")
+    if ends.input_shape and ends.input_shape[-1] != 3:
+        raise UsageError(f"ImageNet weights need 3 channels. Received: input_shape={ends.input_shape}.")
+    path = _download(network.depth) if weights == "imagenet" else existing(weights)
+    model = network.assemble(dataclasses.replace(ends, mean=MEAN, std=STD))
+    try:
+        tensors = load_file(path)
+        for name, layer in _counterparts(model):
+            if isinstance(layer, BatchNorm):
+                parts = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+                layer.set_weights([tensors.pop(f"{name}.{part}").astype("float32") for part in parts])
+            else:
+                layer.set_weights([tensors.pop(f"{name}.weight").transpose(2, 3, 1, 0)])
+        head = [tensors.pop("fc.weight").T, tensors.pop("fc.bias")]
+        if tensors:
+            raise ValueError(f"it also holds {min(tensors)}")
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} does not hold timm's resnet{network.depth}: {error}") from error
+    if ends.include_top and model.output_shape[-1] == len(head[1]):
+        model.get_layer("logits").set_weights(head)
+    return model
+
+
+def _download(depth: int) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    repository = f"timm/resnet{depth}.a1_in1k"
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except OSError as error:
+        raise UsageError(
+            f"Could not download {repository} from huggingface.co ({type(error).__name__}). "
+            "Check the network, or pass the path of its model.safetensors as the weights."
+        ) from error
+
+
+def _counterparts(model: keras.Model) -> Iterator[tuple[str, keras.layers.Layer]]:
+    """timm's name for each convolution and batch norm."""
+
+    def weighted(layers: Layers) -> list[keras.layers.Layer]:
+        return [layer for layer in layers if layer.weights]
+
+    yield from zip(("conv1", "bn1"), weighted(model.get_layer("stem").steps), strict=True)
+    for unit in model.layers:
+        if isinstance(unit, ResidualUnit):
+            stage, index = unit.name.removeprefix("stage").split("_unit")
+            prefix = f"layer{stage}.{int(index) - 1}"
+            for i, layer in enumerate(weighted(unit.residual)):
+                yield f"{prefix}.{'bn' if i % 2 else 'conv'}{i // 2 + 1}", layer
+            for i, layer in enumerate(weighted(unit.skip)):
+                yield f"{prefix}.downsample.{i}", layer

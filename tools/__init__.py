@@ -1,0 +1,1 @@
+"""Benchmarks and experiments. They use the package as its users do."""
