@@ -17,6 +17,14 @@ _HOMES = {
     "list_models": "models.registry",
     "extract_column": "models.columns",
     "cost": "models.cost",
+    "calibrate": "models.calibration",
+    "export": "exporting.publish",
+    "Settings": "training.settings",
+    "train": "training.train",
+    "Run": "training.run",
+    "Classifier": "prediction",
+    "HyperModel": "tuning.hypermodel",
+    "tune": "tuning.search",
 }
 __all__ = list(_HOMES)
 

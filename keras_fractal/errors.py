@@ -14,9 +14,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Refuses a value that is not one of `choices`."""
     if value not in list(choices):
         listed = [str(choice) for choice in choices]
-        raise UsageError(
-            f"`{name}` must be one of {', '.join(listed)}. Received: {value!r}.{hint(str(value), listed)}"
-        )
+        raise UsageError(f"`{name}` must be one of {', '.join(listed)}. Received: {value!r}.{hint(str(value), listed)}")
 
 
 def check_range(name: str, value: Any, low: float, high: float = float("inf"), why: str = "") -> None:

@@ -76,7 +76,10 @@ class Branch(Chain):
         def skip() -> list[Tensor]:
             batch, *size, _ = ops.shape(x)
             size = [(side + 1) // 2 if self.pools else side for side in size]
-            return [ops.zeros((batch, *size, output.shape[-1]), output.dtype), *(ops.stop_gradient(values[id(v)]) for v in state)]
+            return [
+                ops.zeros((batch, *size, output.shape[-1]), output.dtype),
+                *(ops.stop_gradient(values[id(v)]) for v in state),
+            ]
 
         y, *updated = ops.cond(live[self.place], run, skip)
         for (full, alone), value in zip(statistics, updated, strict=False):

@@ -82,7 +82,9 @@ class DropPath(keras.layers.Layer):
         kept, is_global = sample_joins(self.units, self.local_drop, self.global_drop, self.seed_generator)
         # A row is needed when kept units lead from it to the last row. Each squaring doubles the
         # length of the paths that `reach` knows.
-        reach = ops.einsum("brc,rcq->brq", ops.cast(kept, "float32"), self.reads) + ops.eye(len(self.reads), dtype="float32")
+        reach = ops.einsum("brc,rcq->brq", ops.cast(kept, "float32"), self.reads) + ops.eye(
+            len(self.reads), dtype="float32"
+        )
         for _ in range(self.C - 1):
             reach = ops.minimum(ops.matmul(reach, reach), 1.0)
         live = ops.logical_and(kept, reach[:, -1, :, None] > 0)

@@ -7,7 +7,7 @@ import keras
 
 from keras_fractal.errors import UsageError, check_range
 from keras_fractal.layers import BatchNorm, Branch, Chain, Conv, DropPath, FractalJoin, Halve, ResidualUnit
-from keras_fractal.layers.chain import Layers, Run
+from keras_fractal.layers.chain import Layers, Run, run_layers
 
 STOCK: dict[type, Any] = {Conv: keras.layers.Conv2D, Halve: keras.layers.MaxPooling2D}
 
@@ -59,6 +59,15 @@ def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Var
     branches = [layer for layer in model.layers if isinstance(layer, Branch) and layer.column == column]
     twins = {id(full): alone for branch in branches for full, alone in branch.statistics()}
     return lambda variable: twins.get(id(variable), variable)
+
+
+def with_column(model: keras.Model, images: Any, column: int | None) -> Any:
+    """The output of the full network or of one column, computed by the model's own layers."""
+    if column is None:
+        return model(images)
+    source = statistics_of(model, column)
+    with keras.StatelessScope([(variable, source(variable).value) for variable in model.non_trainable_variables]):
+        return replay(model, images, run_layers, column)
 
 
 def extract_column(model: keras.Model, column: int) -> keras.Model:

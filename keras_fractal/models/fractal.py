@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Branch, Chain, DropPath, FractalJoin, Halve
+from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Halve
 from keras_fractal.layers.chain import convolution
 from keras_fractal.layers.drop_path import Rates, check_rates, span
 from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
@@ -16,6 +17,7 @@ from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
 MAX_COLUMNS = 7
 MAX_BLOCKS = 10
 MAX_DROPOUT = 0.99
+INITIALIZERS = {"glorot": keras.initializers.GlorotUniform, "dirac": Dirac}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Fractal:
         pool: Max-pool each column "before_join", or pool once "after_join".
         last_pool: Whether the last block pools too.
         stem: Layers before the first block: none, "conv" (a unit), "pool" (a unit that halves the
-            map) or "imagenet" (ResNet's first layer). Their width is half the first block's.
+            map) or "imagenet" (ResNet's first layer). It is as wide as the first block, or
+            half as wide for "imagenet".
+        initializer: "glorot" as in the paper, or "dirac", with which each unit starts near the identity.
         unit: A function from a width to a new layer that keeps the map's size, to use in place of
             convolution, batch norm and ReLU. Dropout then follows that layer.
         seed: Seed of the initial weights, drop-path and dropout.
@@ -51,6 +55,7 @@ class Fractal:
     pool: str = "before_join"
     last_pool: bool = True
     stem: str | None = None
+    initializer: str = "glorot"
     unit: Callable[[int], keras.layers.Layer] | None = None
     seed: int | None = None
 
@@ -62,21 +67,44 @@ class Fractal:
         check_choice("dropout_at", self.dropout_at, ("unit", "block"))
         check_choice("pool", self.pool, ("before_join", "after_join"))
         check_choice("stem", self.stem, STEMS)
+        check_choice("initializer", self.initializer, INITIALIZERS)
+
+    @property
+    def imagenet(self) -> bool:
+        """Whether the network is laid out for ImageNet's photographs."""
+        return self.stem == "imagenet"
+
+    def check(self, size: Sequence[int | None]) -> None:
+        """Refuses blocks that do not fit images of `size`, and widths or rates that do not fit the blocks."""
+        self._check_blocks(size)
+        self._widths()
+        self._dropout()
+
+    def sample_paths(self, seed: int) -> dict[str, np.ndarray]:
+        """The live units of the full network, of two local steps and of two global ones."""
+        local, single = (DropPath(self.B, self.C, self.local_drop, share, seed) for share in (0.0, 1.0))
+        steps = {"Local step": local, "Global step": single}
+        paths = {
+            f"{name} {i}": np.asarray(layer(np.zeros(1), training=True)[0])
+            for name, layer in steps.items()
+            for i in (1, 2)
+        }
+        return {"Full network": local.units} | paths
 
     def assemble(self, ends: Ends) -> keras.Model:
         """Builds the network."""
-        imagenet = self.stem == "imagenet"
-        images, x = ends.start(imagenet)
-        self._check_blocks(images.shape[1:3])
+        images, x = ends.start(self.imagenet)
+        self.check(images.shape[1:3])
         widths, dropout = self._widths(), self._dropout()
         seed = seeds(self.seed)
-        x = add_stem(x, self.stem, max(max(widths[0]) // 2, 1), keras.initializers.GlorotUniform(next(seed)))
+        stem_width = math.ceil(max(widths[0]) / (2 if self.imagenet else 1))
+        x = add_stem(x, self.stem, stem_width, keras.initializers.GlorotUniform(next(seed)))
         path = None
         if self.C > 1:
             path = DropPath(self.B, self.C, self.local_drop, self.global_drop, next(seed), name="drop_path")(images)
         for block in range(self.B):
             x = self._block(x, block, widths[block], dropout[block], path, seed)
-        return ends.finish(images, x, imagenet, next(seed))
+        return ends.finish(images, x, self.imagenet, next(seed))
 
     def _block(self, x: Any, block: int, widths: list[int], dropout: float, path: Any, seed: Iterator[Any]) -> Any:
         C, rows = self.C, span(1, self.C)
@@ -118,7 +146,7 @@ class Fractal:
         pool = [Halve()] if halves else []
         if self.unit:
             return [self.unit(width), *([keras.layers.Dropout(dropout, seed=next(seed))] if dropout else []), *pool]
-        conv = convolution(width, 3, keras.initializers.GlorotUniform(next(seed)))
+        conv = convolution(width, 3, INITIALIZERS[self.initializer](next(seed)))
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
         return [*conv, BatchNorm(dropout, seed=next(seed)), *pool, keras.layers.ReLU()]
 

@@ -72,7 +72,9 @@ class Ends:
             check_range("classes", self.classes, 1)
         mean, std = (np.broadcast_to(value, shape[2]).astype(float) for value in (self.mean, self.std))
         images = keras.Input(shape, name="images")
-        normalize = keras.layers.Rescaling((1 / std).tolist(), (-mean / std).tolist(), dtype="float32", name="normalize")
+        normalize = keras.layers.Rescaling(
+            (1 / std).tolist(), (-mean / std).tolist(), dtype="float32", name="normalize"
+        )
         return images, normalize(images)
 
     def finish(self, images: keras.KerasTensor, x: keras.KerasTensor, imagenet: bool, seed: int | None) -> keras.Model:

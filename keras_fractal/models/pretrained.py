@@ -16,6 +16,7 @@ from keras_fractal.models.resnet import ResNet
 
 Weights = str | os.PathLike[str]
 DEPTHS = (18, 34, 50)
+CROP = 0.95
 MEAN = tuple(255 * value for value in (0.485, 0.456, 0.406))
 STD = tuple(255 * value for value in (0.229, 0.224, 0.225))
 
@@ -33,10 +34,10 @@ def existing(weights: Weights) -> Path:
 
 
 def class_names() -> list[str]:
-    """The WordNet ids of ImageNet's 1000 classes, in the order of the classifier's outputs."""
-    import tensorflow_datasets as tfds
+    """The names of ImageNet's 1000 classes, in the order of the classifier's outputs."""
+    from tensorflow_datasets.datasets.siscore.labels import IMAGENET_LABELS_LIST
 
-    return tfds.builder("imagenet2012").info.features["label"].names
+    return [synonyms.split(",")[0] for synonyms in IMAGENET_LABELS_LIST]
 
 
 def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.Model:

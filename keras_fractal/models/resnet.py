@@ -80,16 +80,26 @@ class ResNet:
         """The shortcut of every unit."""
         return self.shortcut or default
 
+    @property
+    def imagenet(self) -> bool:
+        """Whether the network is laid out for ImageNet's photographs."""
+        return self.plan(self.depth) in IMAGENET.values()
+
+    def check(self, size: Sequence[int | None]) -> None:
+        """Refuses widths that do not fit the stages. Any `size` of image will do."""
+        for width in self._widths():
+            check_range("widths", width, 1)
+
+    def _widths(self) -> list[int]:
+        published = [64, 128, 256, 512] if self.imagenet else [16, 32, 64]
+        return spread("widths", published if self.widths is None else self.widths, len(published), "stage")
+
     def assemble(self, ends: Ends) -> keras.Model:
         """Builds the network."""
         stages, bottleneck = self.plan(self.depth) or ((), False)
-        imagenet = len(stages) == 4
-        widths = self.widths or [(64 if imagenet else 16) << stage for stage in range(len(stages))]
-        widths = spread("widths", widths, len(stages), "stage")
-        for width in widths:
-            check_range("widths", width, 1)
-        seed = seeds(self.seed)
+        imagenet, widths, seed = self.imagenet, self._widths(), seeds(self.seed)
         images, x = ends.start(imagenet)
+        self.check(images.shape[1:3])
         x = add_stem(x, "imagenet" if imagenet else "conv", widths[0], keras.initializers.HeNormal(next(seed)))
         for stage, (units, width) in enumerate(zip(stages, widths, strict=True), 1):
             for unit in range(1, units + 1):

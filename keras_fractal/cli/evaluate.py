@@ -1,0 +1,39 @@
+"""Score a run's full network, each column and the anytime cascade.
+
+Usage: keras-fractal evaluate --run_dir=RUN [--data=FOLDER_OR_NAME]
+"""
+
+import dataclasses
+import json
+import logging
+import os
+from pathlib import Path
+
+from keras_fractal.cli.report import print_scores
+from keras_fractal.training.settings import Checked, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(Checked):
+    run_dir: str = setting("The run folder.", required=True)
+    data: str | None = setting("Other images than the run's own. Classes are matched by name.")
+    split: str | None = setting("Default: the first that exists.", choices=("test", "validation", "all", "train"))
+    tolerance: float = setting("The accuracy that the anytime cascade may lose, as a fraction.", 0.005)
+    plot: str | None = setting("Where to draw accuracy against cost. Default: anytime.png in the run folder.")
+    json: bool = setting("Print JSON.", False)
+
+
+def run(flags: Flags) -> None:
+    from keras_fractal.plots.tradeoff import plot_anytime
+    from keras_fractal.training.run import Run
+
+    finished = Run(flags.run_dir)
+    report = finished.evaluate(flags.data, flags.split, flags.tolerance)
+    if flags.json:
+        print(json.dumps(report))
+    else:
+        print_scores(report)
+    if "anytime" in report and (flags.plot or os.access(finished.folder.path, os.W_OK)):
+        path = Path(flags.plot).expanduser() if flags.plot else finished.folder.path / "anytime.png"
+        plot_anytime(report, path)
+        logging.getLogger(__name__).info("Accuracy against cost: %s", path)

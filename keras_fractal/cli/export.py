@@ -1,0 +1,23 @@
+"""Export a run as the next version of a SavedModel.
+
+Usage: keras-fractal export --run_dir=RUN [--export_dir=DIR]
+"""
+
+import dataclasses
+
+from keras_fractal.training.settings import Checked, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(Checked):
+    run_dir: str = setting("The run folder.", required=True)
+    export_dir: str | None = setting("Where the versions go. Default: saved_models/<run name>.")
+    precision: str = setting("bfloat16 is faster on CPUs that have it.", "float32", choices=("float32", "bfloat16"))
+    column: int | None = setting("Export this column alone, as a small model.")
+    tolerance: float = setting("The accuracy that the anytime signature may lose, as a fraction.", 0.005)
+
+
+def run(flags: Flags) -> None:
+    from keras_fractal.training.run import Run
+
+    print(Run(flags.run_dir).export(flags.export_dir, flags.precision, flags.column, flags.tolerance))

@@ -1,0 +1,75 @@
+"""Chooses the command, and turns a user's mistake into one message."""
+
+import errno
+import importlib
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import keras_fractal
+from keras_fractal.cli import flags
+from keras_fractal.errors import UsageError, check_choice
+
+COMMANDS = ("train", "evaluate", "predict", "export", "serve", "tune", "summary", "plot")
+
+
+def main() -> NoReturn:
+    """Runs the command in `sys.argv`, and exits."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logger = logging.getLogger("keras_fractal")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    sys.exit(dispatch(sys.argv[1:]))
+
+
+def _import_tensorflow_quietly() -> None:
+    """TensorFlow prints some notices before it reads its log level."""
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        importlib.import_module("tensorflow").get_logger().setLevel(logging.ERROR)
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def dispatch(arguments: list[str]) -> int:
+    """Runs a command, and returns its exit status."""
+    modules = {name: importlib.import_module(f"keras_fractal.cli.{name}") for name in COMMANDS}
+    name, *rest = arguments or ["--help"]
+    try:
+        if name in ("--help", "-h", "help"):
+            lines = [f"  {name:<10}{str(module.__doc__).splitlines()[0]}" for name, module in modules.items()]
+            print(
+                "Usage: keras-fractal COMMAND [--flag=value ...]\n",
+                *lines,
+                "\nkeras-fractal COMMAND --help lists its flags.",
+                sep="\n",
+            )
+        elif name == "--version":
+            print(keras_fractal.__version__)
+        else:
+            check_choice("COMMAND", name, COMMANDS)
+            module = modules[name]
+            if {"--help", "-h", "--helpfull", "--helpshort"} & set(rest):
+                print(f"{module.__doc__}\n{flags.describe(module.Flags)}")
+            else:
+                parsed = flags.parse(module.Flags, rest)
+                _import_tensorflow_quietly()
+                return module.run(parsed) or 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "\nFree some space there, or in TMPDIR, and run the command again. The last checkpoint is whole."
+        print(f"keras-fractal: {error}{advice if full else ''}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,26 @@
+"""Draw the learning curves of one or more runs, finished or not.
+
+Usage: keras-fractal plot --run_dir=RUN [--run_dir=RUN ...] [--output=curves.png]
+"""
+
+import dataclasses
+from pathlib import Path
+
+from keras_fractal.training.settings import Checked, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(Checked):
+    run_dir: str = setting("A run folder. Repeat the flag to compare runs.", required=True, repeat=True)
+    output: str = setting("The picture: .png, .svg or .pdf.", "curves.png")
+
+
+def run(flags: Flags) -> None:
+    from keras_fractal.plots.curves import plot_curves
+    from keras_fractal.training.folder import RunFolder
+
+    folders = {name: RunFolder(Path(name).expanduser()) for name in flags.run_dir}
+    short = {folder.path.resolve().name: folder for folder in folders.values()}
+    named = short if len(short) == len(folders) else folders
+    plot_curves({name: folder.read_history() for name, folder in named.items()}, Path(flags.output).expanduser())
+    print(flags.output)

@@ -1,0 +1,91 @@
+"""Augmented training batches. Each depends only on the seed and the step, so a run can resume anywhere."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+from PIL import Image
+
+from keras_fractal.data.dataset import Dataset, to_pillow
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """The training batches of a run.
+
+    Attributes:
+        dataset: The images.
+        size: The global batch. An epoch's last batch is filled from its first.
+        seed: Seed of the order and the augmentation.
+        augment: "none"; "shift", which pads with the mean colour; "reflect", which pads by
+            reflection; or "crop", a random box of the image, resized.
+        shift: The largest shift in pixels.
+        min_area: The smallest share of an image that a crop covers.
+        mirror: Whether each image is mirrored in every second epoch.
+    """
+
+    dataset: Dataset
+    size: int
+    seed: int = 0
+    augment: str = "none"
+    shift: int = 0
+    min_area: float = 1.0
+    mirror: bool = False
+
+    @property
+    def per_epoch(self) -> int:
+        """The number of steps in an epoch."""
+        return math.ceil(len(self.dataset.train) / self.size)
+
+    def at(self, step: int, share: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """The uint8 images and the labels of a step, or a replica's share of them."""
+        train, shape = self.dataset.train, self.dataset.view.shape
+        epoch, position = divmod(step, self.per_epoch)
+        order = _permutation(self.seed, epoch, len(train))
+        indices = order.take(position * self.size + np.arange(self.size), mode="wrap")[share]
+        draws = np.random.default_rng([self.seed, 1, step]).random((self.size, 4))[share]
+        images = np.empty((len(indices), *shape), "uint8")
+        for i, index in enumerate(indices):
+            image = train[index]
+            images[i] = self._crop(image, *draws[i]) if self.augment == "crop" else image
+        if self.augment in ("shift", "reflect") and self.shift:
+            images = self._shift(images, (draws[:, :2] * (2 * self.shift + 1)).astype(int))
+        if self.mirror:
+            flips = (_permutation(self.seed, -1, len(train))[indices] + epoch) % 2 == 1
+            images[flips] = images[flips, :, ::-1]
+        return images, train.labels[indices].astype("int32")
+
+    def unaugmented(self) -> "Batches":
+        """The same images as inference would see them, but for mirroring."""
+        return dataclasses.replace(self, shift=0, min_area=1.0)
+
+    def _shift(self, images: np.ndarray, corners: np.ndarray) -> np.ndarray:
+        count, height, width, channels = images.shape
+        n = self.shift
+        if self.augment == "reflect":
+            padded = np.pad(images, [(0, 0), (n, n), (n, n), (0, 0)], "reflect")
+        else:
+            padded = np.full((count, height + 2 * n, width + 2 * n, channels), np.round(self.dataset.mean), "uint8")
+            padded[:, n:-n, n:-n] = images
+        return np.stack([image[y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
+
+    def _crop(self, image: np.ndarray, area: float, aspect: float, y: float, x: float) -> np.ndarray:
+        view, (height, width, _) = self.dataset.view, image.shape
+        ratio = view.shape[1] / view.shape[0]
+        if self.min_area < 1:
+            ratio *= (4 / 3) ** (2 * aspect - 1)
+            tall = math.sqrt(height * width * (self.min_area + area * (1 - self.min_area)) / ratio)
+            tall = min(tall, height, width / ratio)
+        else:
+            tall, y, x = min(height, width / ratio) * view.crop, 0.5, 0.5
+        wide = min(tall * ratio, width)
+        top, left = y * (height - tall), x * (width - wide)
+        box = (left, top, min(left + wide, width), min(top + tall, height))
+        resized = to_pillow(image).resize((view.shape[1], view.shape[0]), Image.Resampling.BILINEAR, box)
+        return np.atleast_3d(np.asarray(resized))
+
+
+@functools.lru_cache(4)
+def _permutation(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, 0, epoch + 1]).permutation(count)

@@ -1,0 +1,78 @@
+"""The anytime cascade: cheap networks answer when they are sure, and pass on the rest.
+
+A stage is a number: a column's, or C + 1 for the full network.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+MAX_STAGES = 3
+QUANTILES = np.linspace(0, 1, 41)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcomes:
+    """How every network did on a split. Row k - 1 is stage k, so the last is the full network.
+
+    Attributes:
+        confidence: `[stages, images]`, the largest probability.
+        correct: `[stages, images]`, whether that was the right class.
+        multiply_adds: `[stages]`, the cost of one image.
+    """
+
+    confidence: np.ndarray
+    correct: np.ndarray
+    multiply_adds: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Cascade:
+    """Stages in order, and for each but the last the confidence at which it answers."""
+
+    stages: tuple[int, ...]
+    thresholds: tuple[float, ...]
+
+    def simulate(self, outcomes: Outcomes) -> tuple[np.ndarray, float]:
+        """Whether each answer is right, and the mean multiply-adds of all stages that ran."""
+        correct = np.zeros(outcomes.correct.shape[1], bool)
+        waiting, cost = ~correct, 0.0
+        for stage, threshold in zip(self.stages, (*self.thresholds, 0.0), strict=True):
+            cost += waiting.mean() * outcomes.multiply_adds[stage - 1]
+            correct = np.where(waiting, outcomes.correct[stage - 1], correct)
+            waiting = waiting & (outcomes.confidence[stage - 1] < threshold)
+        return correct, float(cost)
+
+
+def fit(validation: Outcomes, tolerance: float) -> Cascade:
+    """The cheapest cascade that loses at most `tolerance` of the full network's accuracy.
+
+    The loss is counted with one standard error on top, so that it tends to hold on new images. With
+    too few images to show that, the cascade is the full network alone.
+    """
+    return next(cascade for cascade, loss in frontier(validation) if loss <= tolerance)
+
+
+def frontier(validation: Outcomes) -> list[tuple[Cascade, float]]:
+    """From cheap to dear, each cascade that is safer than all cheaper ones, and its bound on the loss."""
+    full = validation.correct[-1].astype(int)
+    trials = []
+    for cascade in _candidates(validation):
+        correct, cost = cascade.simulate(validation)
+        loss = (np.sum(full - correct) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
+        trials.append((cost, 0.0 if cascade.stages == (len(validation.correct),) else float(loss), cascade))
+    best: list[tuple[Cascade, float]] = []
+    for _, loss, cascade in sorted(trials, key=lambda trial: trial[:2]):
+        if not best or best[-1][1] > max(loss, 0):
+            best.append((cascade, loss))
+    return best
+
+
+def _candidates(outcomes: Outcomes) -> Iterator[Cascade]:
+    levels = np.quantile(outcomes.confidence, QUANTILES[1:-1], axis=1).T.astype("float32").tolist()
+    for count in range(1, MAX_STAGES + 1):
+        for stages in itertools.combinations(range(1, len(levels) + 1), count):
+            for thresholds in itertools.product(*(levels[stage - 1] for stage in stages[:-1])):
+                yield Cascade(stages, thresholds)

@@ -1,0 +1,74 @@
+"""The signatures of a SavedModel."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from keras_fractal.exporting import codecs
+from keras_fractal.exporting.folding import infer
+from keras_fractal.exporting.manifest import Manifest
+from keras_fractal.models.columns import column_numbers
+
+Outputs = dict[str, tf.Tensor]
+
+
+def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callable[..., Outputs]]:
+    """Maps each signature's name to its function."""
+    view, classes = manifest.view, len(manifest.class_names)
+
+    def traced(function: Callable, shape: tuple, dtype: str = "uint8", name: str = "images") -> Callable:
+        spec = tf.TensorSpec((None, *shape), dtype, name)
+        return tf.function(lambda batch: function(batch), input_signature=[spec], autograph=False)
+
+    # Each network is one function that all signatures call, so its weights are stored once.
+    @functools.cache
+    def network(column: int | None) -> Callable[[tf.Tensor], tf.Tensor]:
+        def unless_empty(images: tf.Tensor) -> tf.Tensor:
+            run = functools.partial(infer, model, images, column, manifest.precision, frozen=True)
+            return tf.cond(tf.size(images) > 0, run, lambda: tf.zeros((0, classes)))
+
+        return traced(unless_empty, view.shape)
+
+    def answer(probabilities: tf.Tensor) -> Outputs:
+        probabilities = tf.ensure_shape(probabilities, (None, classes))
+        class_id = tf.argmax(probabilities, 1)
+        return {
+            "probabilities": probabilities,
+            "class_id": class_id,
+            "label": tf.gather(manifest.class_names, class_id),
+        }
+
+    def from_bytes(files: tf.Tensor) -> Outputs:
+        spec = tf.TensorSpec(view.shape, "uint8")
+        images = tf.map_fn(lambda file: view.of_tensor(codecs.decode(file)[None])[0], files, fn_output_signature=spec)
+        return answer(network(manifest.column)(images))
+
+    def from_pixels(function: Callable[[tf.Tensor], Outputs]) -> Callable[..., Outputs]:
+        return traced(lambda images: function(view.of_tensor(images)), (None, None, view.shape[2]))
+
+    def one_network(column: int | None) -> Callable[..., Outputs]:
+        return from_pixels(lambda images: answer(network(column)(images)))
+
+    columns = [] if manifest.column else column_numbers(model)
+
+    def anytime(images: tf.Tensor) -> Outputs:
+        assert manifest.cascade
+        waiting = tf.range(tf.shape(images)[0])
+        rows, answers, stages = [], [], []
+        for stage, threshold in zip(manifest.cascade.stages, (*manifest.cascade.thresholds, 0.0), strict=True):
+            probabilities = network(stage if stage in columns else None)(tf.gather(images, waiting))
+            # Where a row comes twice, `dynamic_stitch` keeps the later stage's answer.
+            rows.append(waiting)
+            answers.append(probabilities)
+            stages.append(tf.fill(tf.shape(waiting), tf.constant(stage, "int64")))
+            waiting = tf.boolean_mask(waiting, tf.reduce_max(probabilities, 1) < threshold)
+        return answer(tf.dynamic_stitch(rows, answers)) | {"stage": tf.dynamic_stitch(rows, stages)}
+
+    return {
+        "serving_default": one_network(manifest.column),
+        "serve_bytes": traced(from_bytes, (), "string", "image_bytes"),
+        **{f"column_{column}": one_network(column) for column in columns},
+        **({"anytime": from_pixels(anytime)} if manifest.cascade else {}),
+    }

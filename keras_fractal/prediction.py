@@ -1,0 +1,102 @@
+"""Classifies image files."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fractal.data.decoding import UnreadableImage, read_image
+from keras_fractal.data.folder import find_images
+from keras_fractal.data.prefetch import prefetch
+from keras_fractal.data.view import View
+from keras_fractal.errors import UsageError, check_choice, check_range
+from keras_fractal.exporting.folding import infer
+from keras_fractal.exporting.manifest import Manifest, find_version
+from keras_fractal.exporting.scoring import batch_for
+from keras_fractal.files import StrPath
+from keras_fractal.models import pretrained
+from keras_fractal.models.columns import column_numbers
+from keras_fractal.models.registry import build
+from keras_fractal.training.run import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """A function from uint8 images of one shape to probabilities, and the names of its classes."""
+
+    function: Callable[[np.ndarray], tf.Tensor]
+    view: View
+    class_names: list[str]
+
+    @classmethod
+    def of_model(
+        cls, model: keras.Model, view: View, class_names: list[str], signature: str = "serving_default"
+    ) -> "Classifier":
+        """Uses the full network, or with a `signature` such as "column_1" that column."""
+        columns = {"serving_default": None} | {f"column_{column}": column for column in column_numbers(model)}
+        check_choice("signature", signature, columns)
+        spec = tf.TensorSpec((None, *view.shape), "uint8")
+        function = tf.function(lambda images: infer(model, images, columns[signature]), [spec], autograph=False)
+        return cls(function, view, class_names)
+
+    @classmethod
+    def of_run(cls, run_dir: StrPath, signature: str = "serving_default") -> "Classifier":
+        """Uses the model of a finished run."""
+        run = Run(run_dir)
+        return cls.of_model(run.model, run.view, run.class_names, signature)
+
+    @classmethod
+    def of_imagenet(cls, model: str = "resnet18", weights: StrPath = "imagenet") -> "Classifier":
+        """Uses timm's weights, with ImageNet's class names."""
+        if not pretrained.is_timm(weights):
+            raise UsageError(f"`weights` must be `imagenet` or a timm .safetensors file. Received: {weights}.")
+        return cls.of_model(
+            build(model, weights=weights), View((224, 224, 3), pretrained.CROP), pretrained.class_names()
+        )
+
+    @classmethod
+    def of_saved_model(cls, path: StrPath, signature: str = "serving_default") -> "Classifier":
+        """Uses a version folder, or the newest version under `path`."""
+        folder = find_version(Path(path).expanduser())
+        manifest, loaded = Manifest.read(folder), tf.saved_model.load(str(folder))
+        check_choice("signature", signature, sorted(set(loaded.signatures) - {"serve_bytes"}))
+        return cls(
+            lambda images: loaded.signatures[signature](images=images)["probabilities"],
+            manifest.view,
+            manifest.class_names,
+        )
+
+    def classify(self, paths: Iterable[StrPath], top_k: int = 1) -> Iterator[dict[str, Any]]:
+        """Yields for each file, or each image in a folder, its best classes or else an `error`."""
+        check_range("top_k", top_k, 1)
+        decoded = prefetch(self._read, _files(paths))
+        while batch := list(itertools.islice(decoded, batch_for(self.view.shape))):
+            images = [image for _, image in batch if not isinstance(image, str)]
+            rows = iter(self.function(np.stack(images)).numpy() if images else ())
+            for path, image in batch:
+                if isinstance(image, str):
+                    yield {"path": path, "error": image}
+                    continue
+                row = next(rows)
+                best = np.argsort(-row, kind="stable")[:top_k].tolist()
+                top = [{"label": self.class_names[i], "class_id": i, "probability": float(row[i])} for i in best]
+                yield {"path": path, **top[0], **({"top_k": top} if top_k > 1 else {})}
+
+    def _read(self, path: str) -> tuple[str, np.ndarray | str]:
+        try:
+            return path, "no images in this folder" if os.path.isdir(path) else self.view.of_array(
+                read_image(Path(path))
+            )
+        except UnreadableImage as error:
+            return path, str(error)
+
+
+def _files(paths: Iterable[StrPath]) -> Iterator[str]:
+    for path in map(os.fspath, paths):
+        yield from (list(find_images(path)) if os.path.isdir(path) else []) or [path]

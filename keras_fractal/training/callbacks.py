@@ -1,0 +1,118 @@
+"""What happens beside the steps: progress, checkpoints, logs and signals."""
+
+import contextlib
+import csv
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tqdm import tqdm
+
+from keras_fractal.files import replacing
+from keras_fractal.training.folder import RunFolder
+from keras_fractal.training.trainer import Trainer
+
+Logs = dict[str, float]
+
+
+class Progress(keras.callbacks.Callback):
+    """Shows the speed and the time left on standard error, and a line for each epoch."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self.trainer, self.live, self.shown = trainer, sys.stderr.isatty(), 0.0
+        self.first: tuple[int, float] | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        trainer, devices = self.trainer, self.trainer.devices
+        shape = "x".join(map(str, trainer.dataset.view.shape))
+        self._say(
+            f"Training {self.model.name} on {len(trainer.dataset.train):,} images of {shape} in "
+            f"{len(trainer.dataset.class_names)} classes, for {trainer.settings.epochs} epochs.\n"
+            f"Devices: {devices.replicas} {devices.kind}. XLA: {'on' if devices.xla else 'off'}. "
+            f"Precision: {devices.policy}. Global batch: {trainer.batches.size}."
+            + (f"\nResuming at step {trainer.step} of {trainer.steps}." if trainer.step else "")
+        )
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
+        # The clock starts after the first step, whose tracing would distort the speed.
+        self.first = self.first or (self.trainer.step, time.monotonic())
+        if time.monotonic() - self.shown > (0.2 if self.live else 30) and self.trainer.step > self.first[0]:
+            share = self.trainer.step / self.trainer.steps
+            self._say(f"{share:4.0%} done: loss {logs['loss']:.3f}{self._pace()}", "\r" if self.live else "\n")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        line = f"Epoch {epoch + 1}/{self.params['epochs']}: loss {logs['loss']:.3f}, accuracy {logs['accuracy']:.1%}"
+        if "val_accuracy" in logs:
+            columns = [f"{value:.1%}" for name, value in logs.items() if "_column_" in name]
+            line += f", validation {logs['val_accuracy']:.1%}" + (f" (columns {' '.join(columns)})" if columns else "")
+        self._say(line + self._pace())
+
+    def _pace(self) -> str:
+        if not self.first or self.trainer.step == self.first[0]:
+            return ""
+        rate = (self.trainer.step - self.first[0]) / (time.monotonic() - self.first[1])
+        left = tqdm.format_interval((self.trainer.steps - self.trainer.step) / rate)
+        return f"; {rate * self.trainer.batches.size:,.0f} images/s, {left} left"
+
+    def _say(self, text: str, end: str = "\n") -> None:
+        print(text + "\x1b[K" * self.live, end=end, file=sys.stderr, flush=True)
+        self.shown = time.monotonic()
+
+
+class Record(keras.callbacks.Callback):
+    """Keeps the run folder current: a checkpoint by time and by epoch, the history and TensorBoard's logs."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+        super().__init__()
+        self.trainer, self.folder, self.saved = trainer, folder, time.monotonic()
+        self.writer = tf.summary.create_file_writer(str(folder.logs))
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
+        due = time.monotonic() - self.saved >= 60 * self.trainer.settings.checkpoint_minutes
+        if due and self.trainer.step % self.trainer.batches.per_epoch:
+            self.save()
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        for name, value in logs.items():
+            with self.writer.as_default():
+                tf.summary.scalar(name, value, epoch + 1)
+        self.writer.flush()
+        history = self.trainer.history
+        with replacing(self.folder.history) as partial, partial.open("w", newline="") as file:
+            table = csv.DictWriter(file, dict.fromkeys(name for row in history for name in row))
+            table.writeheader()
+            table.writerows(history)
+        self.save()
+
+    def save(self) -> None:
+        """Replaces the checkpoint."""
+        self.folder.checkpoint.parent.mkdir(exist_ok=True)
+        with replacing(self.folder.checkpoint) as partial:
+            partial.write_bytes(self.trainer.snapshot())
+        self.saved = time.monotonic()
+
+
+@contextlib.contextmanager
+def pausing_on_signals(trainer: Trainer) -> Iterator[list[int]]:
+    """Turns the first SIGINT or SIGTERM into a pause, and yields the list that receives its number."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def pause(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        trainer.pause = True
+
+    previous = {number: signal.signal(number, pause) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,104 @@
+"""The update rules and the learning-rate schedules."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_fractal.layers.kernels import Tensor
+from keras_fractal.training.settings import Settings
+
+# The shares of a run after which the rate falls tenfold.
+DROPS = {"halving": [1 - 0.5**k for k in range(1, 11)], "quarters": [1 / 2, 3 / 4], "thirds": [1 / 3, 2 / 3]}
+
+
+@dataclasses.dataclass
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A linear rise and fall, or the papers' tenfold drops after a warm-up at a tenth of the peak."""
+
+    kind: str
+    peak: float
+    steps: int
+    warmup: int = 0
+
+    def __call__(self, step: Tensor) -> Tensor:
+        step = ops.cast(step, "float32")
+        if self.kind == "linear":
+            rise, fall = (step + 1) / (self.warmup + 1), (self.steps - step) / max(self.steps - self.warmup, 1)
+            return self.peak * ops.minimum(rise, fall)
+        drops = sum(ops.cast(step >= round(share * self.steps), "float32") for share in DROPS[self.kind])
+        return self.peak * 0.1 ** (drops + ops.cast(step < self.warmup, "float32"))
+
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+class Muon(keras.optimizers.Optimizer):
+    """Orthogonalised momentum for convolution kernels, and Adam for the other weights.
+
+    Each kernel is held at unit norm for each filter on average, so the rate is a relative step. A
+    kernel without gradient, in a dead branch, is left alone. Keras' own `Muon` gives convolution
+    kernels to AdamW.
+
+    Args:
+        learning_rate: The rate of the kernels. Adam's rates are fixed shares of it.
+        dtype: The precision of the orthogonalisation.
+    """
+
+    MOMENTUM = 0.7
+    NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+    ADAM_SHARE, GAMMA_SHARE = 1 / 6, 1 / 20
+
+    def __init__(self, learning_rate: Any, dtype: str = "float32", **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.matrix_dtype = dtype
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        self.momenta = [self.add_variable_from_reference(variable, "momentum") for variable in variables]
+        self.squares = [self.add_variable_from_reference(v, "square") if v.ndim < 4 else None for v in variables]
+        self.shares = [self.GAMMA_SHARE if variable.name == "gamma" else self.ADAM_SHARE for variable in variables]
+
+    def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        momentum, square = self.momenta[index], self.squares[index]
+        if square is None:
+            old = [ops.convert_to_tensor(variable), ops.convert_to_tensor(momentum.value)]
+            # A live kernel has some gradient on its centre tap.
+            live = ops.any(gradient[variable.shape[0] // 2, variable.shape[1] // 2] != 0)
+            new = ops.cond(live, lambda: self._move_kernel(*old, gradient, learning_rate), lambda: old)
+            self.assign(variable, new[0])
+            self.assign(momentum, new[1])
+            return
+        step = ops.cast(self.iterations + 1, "float32")
+        mean, power = 0.9 * momentum + 0.1 * gradient, 0.99 * square + 0.01 * gradient**2
+        self.assign(momentum, mean)
+        self.assign(square, power)
+        rate = learning_rate * self.shares[index] * ops.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+        self.assign_sub(variable, rate * mean / (ops.sqrt(power) + 1e-8))
+
+    def _move_kernel(self, kernel: Tensor, momentum: Tensor, gradient: Tensor, rate: Tensor) -> list[Tensor]:
+        filters = kernel.shape[-1]
+        momentum = self.MOMENTUM * momentum + gradient
+        x = ops.reshape(gradient + self.MOMENTUM * momentum, (-1, filters))
+        x = ops.cast(x / (ops.sqrt(ops.sum(x * x)) + 1e-12), self.matrix_dtype)
+        a, b, c = self.NEWTON_SCHULZ
+        for _ in range(3):
+            gram = ops.einsum("ki,kj->ij", x, x)
+            x = ops.matmul(x, a * ops.eye(filters, dtype=self.matrix_dtype) + b * gram + c * ops.matmul(gram, gram))
+        scale = filters**0.5 / (ops.sqrt(ops.sum(kernel * kernel)) + 1e-12)
+        return [kernel * scale - rate * ops.reshape(ops.cast(x, "float32"), kernel.shape), momentum]
+
+
+def make_optimizer(settings: Settings, steps: int, dtype: str = "float32") -> keras.optimizers.Optimizer:
+    """The optimizer of resolved settings, for a run of `steps` that computes in `dtype`."""
+    rate = Schedule(str(settings.schedule), settings.learning_rate or 0.0, steps, settings.warmup_steps or 0)
+    if settings.optimizer == "muon":
+        return Muon(rate, "bfloat16" if dtype == "bfloat16" else "float32")
+    if settings.optimizer == "adam":
+        return keras.optimizers.Adam(rate)
+    return keras.optimizers.SGD(rate, momentum=0.9, nesterov=settings.recipe == "fast")
