@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
@@ -56,9 +57,11 @@ class Batches:
             images[flips] = images[flips, :, ::-1]
         return images, train.labels[indices].astype("int32")
 
-    def unaugmented(self) -> "Batches":
-        """The same images as inference would see them, but for mirroring."""
-        return dataclasses.replace(self, shift=0, min_area=1.0)
+    def for_calibration(self, images: int = 2500) -> Iterator[np.ndarray]:
+        """At least so many training images, or all, as inference would see them, but for mirroring."""
+        plain = dataclasses.replace(self, shift=0, min_area=1.0)
+        for step in range(min(math.ceil(images / self.size), self.per_epoch)):
+            yield plain.at(step)[0]
 
     def _shift(self, images: np.ndarray, corners: np.ndarray) -> np.ndarray:
         count, height, width, channels = images.shape

@@ -47,7 +47,7 @@ class Source:
 
     def survives_mirroring(self) -> bool:
         """False for digits, letters and directions, as far as the names tell."""
-        glyphs = all(len(name) == 1 and name.isascii() or name.isdigit() for name in self.class_names)
+        glyphs = all((len(name) == 1 and name.isascii()) or name.isdigit() for name in self.class_names)
         sided = any(re.search(r"(?<![a-z])(left|right)(?![a-z])", name.lower()) for name in self.class_names)
         known = re.search(r"(?<!fashion[-_])mnist|svhn|digits|omniglot", Path(self.name).name.lower())
         return not (glyphs or sided or known)

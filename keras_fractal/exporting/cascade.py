@@ -5,7 +5,7 @@ A stage is a number: a column's, or C + 1 for the full network.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 

@@ -65,7 +65,7 @@ def export(
             or not len(labels)
         ):
             raise UsageError(
-                f"`validation` must be images of shape {shape}, in whole numbers from 0 to 255, and a class number for each."
+                f"`validation` must be images of shape {shape}, in integers from 0 to 255, and their class numbers."
             )
         scorer, images = Scorer(model), images.astype("uint8")
         outcomes = scorer.outcomes(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)), labels)

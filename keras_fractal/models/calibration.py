@@ -1,5 +1,6 @@
 """Recomputes batch-norm statistics for the full network and for each column."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import keras
@@ -13,9 +14,7 @@ from keras_fractal.layers.kernels import Tensor, normalize_batch
 from keras_fractal.models.columns import column_numbers, replay, statistics_of
 
 
-def calibrate(
-    model: keras.Model, batches: Iterable[np.ndarray], compiler: Callable = lambda function: function
-) -> None:
+def calibrate(model: keras.Model, batches: Iterable[np.ndarray], measurer: Callable | None = None) -> None:
     """Sets the statistics to those of `batches`, with dropout and drop-path off.
 
     Moving statistics trail the weights, and mix the many sub-networks of the local steps.
@@ -23,33 +22,32 @@ def calibrate(
     Args:
         model: A model from `build`.
         batches: Batches of training images, a few thousand images in all.
-        compiler: `tf.function` or `jax.jit`, to be quicker.
+        measurer: A compiled `functools.partial(measure, model)`, for repeated calls.
     """
-    columns = column_numbers(model)
-    variables: dict[int, keras.Variable] = {}
-
-    def measure(images: Tensor) -> dict[int, Tensor]:
-        found: dict[int, Tensor] = {}
-        for column in [None, *(columns if len(columns) > 1 else [])]:
-
-            def run(layers: Layers, x: Tensor, source: Callable = statistics_of(model, column)) -> Tensor:  # noqa: B008
-                for layer in layers:
-                    if not isinstance(layer, BatchNorm):
-                        x = layer(x)
-                        continue
-                    x, *moments = normalize_batch(x, layer.gamma.value, layer.beta.value, layer.epsilon)
-                    for variable, moment in zip(
-                        map(source, (layer.moving_mean, layer.moving_variance)), moments, strict=True
-                    ):
-                        variables[id(variable)] = variable
-                        found.setdefault(id(variable), moment)
-                return x
-
-            replay(model, ops.cast(images, "float32"), run, column)
-        return found
-
-    measured = [keras.tree.map_structure(np.asarray, found) for found in map(compiler(measure), batches)]
+    measurer = measurer or functools.partial(measure, model)
+    measured = [{key: np.asarray(value) for key, value in measurer(images).items()} for images in batches]
     if not measured:
         raise UsageError("`calibrate` needs at least one batch of images.")
-    for key, variable in variables.items():
-        variable.assign(np.mean([found[key] for found in measured], 0))
+    for variable in model.non_trainable_variables:
+        if id(variable) in measured[0]:
+            variable.assign(np.mean([found[id(variable)] for found in measured], 0))
+
+
+def measure(model: keras.Model, images: Tensor) -> dict[int, Tensor]:
+    """One batch's value for each statistic, by the `id` of its variable."""
+    found: dict[int, Tensor] = {}
+
+    def run(source: Callable, layers: Layers, x: Tensor) -> Tensor:
+        for layer in layers:
+            if isinstance(layer, BatchNorm):
+                x, mean, variance = normalize_batch(x, layer.gamma.value, layer.beta.value, layer.epsilon)
+                found.setdefault(id(source(layer.moving_mean)), mean)
+                found.setdefault(id(source(layer.moving_variance)), variance)
+            else:
+                x = layer(x)
+        return x
+
+    columns = column_numbers(model)
+    for column in [None, *(columns if len(columns) > 1 else [])]:
+        replay(model, ops.cast(images, "float32"), functools.partial(run, statistics_of(model, column)), column)
+    return found

@@ -77,8 +77,8 @@ class Fractal:
     def check(self, size: Sequence[int | None]) -> None:
         """Refuses blocks that do not fit images of `size`, and widths or rates that do not fit the blocks."""
         self._check_blocks(size)
-        self._widths()
-        self._dropout()
+        self.block_widths()
+        self.block_dropout()
 
     def sample_paths(self, seed: int) -> dict[str, np.ndarray]:
         """The live units of the full network, of two local steps and of two global ones."""
@@ -95,7 +95,7 @@ class Fractal:
         """Builds the network."""
         images, x = ends.start(self.imagenet)
         self.check(images.shape[1:3])
-        widths, dropout = self._widths(), self._dropout()
+        widths, dropout = self.block_widths(), self.block_dropout()
         seed = seeds(self.seed)
         stem_width = math.ceil(max(widths[0]) / (2 if self.imagenet else 1))
         x = add_stem(x, self.stem, stem_width, keras.initializers.GlorotUniform(next(seed)))
@@ -160,7 +160,8 @@ class Fractal:
             raise UsageError(f"`input_shape` leaves no map for a block to halve. Received: {size[0]}x{size[1]}.")
         check_range("B", self.B, 1, most, why)
 
-    def _widths(self) -> list[list[int]]:
+    def block_widths(self) -> list[list[int]]:
+        """The width of each column in each block."""
         paper = [min(64 << block, 512) for block in range(self.B)]
         by_block = spread("widths", paper if self.widths is None else self.widths, self.B, "block")
         widths = [spread("widths", entry, self.C, "column") for entry in by_block]
@@ -168,7 +169,8 @@ class Fractal:
             check_range("widths", width, 1)
         return widths
 
-    def _dropout(self) -> list[float]:
+    def block_dropout(self) -> list[float]:
+        """The dropout rate of each block."""
         paper = [min(block, 4) / 10 for block in range(self.B)]
         rates = spread("dropout", paper if self.dropout is None else self.dropout, self.B, "block")
         for rate in rates:

@@ -87,17 +87,18 @@ class ResNet:
 
     def check(self, size: Sequence[int | None]) -> None:
         """Refuses widths that do not fit the stages. Any `size` of image will do."""
-        for width in self._widths():
+        for width in self.block_widths():
             check_range("widths", width, 1)
 
-    def _widths(self) -> list[int]:
+    def block_widths(self) -> list[int]:
+        """The width of each stage."""
         published = [64, 128, 256, 512] if self.imagenet else [16, 32, 64]
         return spread("widths", published if self.widths is None else self.widths, len(published), "stage")
 
     def assemble(self, ends: Ends) -> keras.Model:
         """Builds the network."""
         stages, bottleneck = self.plan(self.depth) or ((), False)
-        imagenet, widths, seed = self.imagenet, self._widths(), seeds(self.seed)
+        imagenet, widths, seed = self.imagenet, self.block_widths(), seeds(self.seed)
         images, x = ends.start(imagenet)
         self.check(images.shape[1:3])
         x = add_stem(x, "imagenet" if imagenet else "conv", widths[0], keras.initializers.HeNormal(next(seed)))

@@ -4,7 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import filelock
 import keras
 
 from keras_fractal.errors import UsageError
+from keras_fractal.training.settings import Settings
 
 FORMAT_VERSION = 1
 
@@ -35,6 +36,21 @@ def locked(folder: Path, marker: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def check_same(
+    stored: dict[str, Any], settings: Settings, fingerprint: str, what: str, also: Sequence[str] = ()
+) -> None:
+    """Refuses settings or data other than the `stored` ones, naming what differs."""
+    differences = [*settings.differences(stored["settings"]), *also]
+    if stored["data_fingerprint"] != fingerprint:
+        then = stored["settings"]["data"]
+        moved = f"data was {then}, now {settings.data}"
+        differences = [f"the data in {then} has changed" if then == settings.data else moved]
+    if differences:
+        raise UsageError(
+            f"{what}: {'; '.join(differences)}.\nRepeat its settings to resume it, or pass a new `run_dir`."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

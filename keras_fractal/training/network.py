@@ -1,4 +1,4 @@
-"""Builds the model that settings describe, from random or from trained weights."""
+"""Makes the model, the images and the batches that settings describe."""
 
 import dataclasses
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset, load
 from keras_fractal.data.sources import Source
 from keras_fractal.errors import UsageError
@@ -103,3 +104,9 @@ def load_dataset(settings: Settings, source: Source) -> Dataset:
     """Decodes the images as resolved settings and their first weights need them."""
     channels = Origin.find(settings.weights).channels
     return load(source, settings.size, settings.crop or 1.0, settings.augment == "crop", channels)
+
+
+def make_batches(settings: Settings, dataset: Dataset) -> Batches:
+    """The training batches of resolved settings."""
+    names = ("seed", "augment", "shift", "min_area", "mirror")
+    return Batches(dataset, settings.batch_size or 0, **{name: getattr(settings, name) for name in names})

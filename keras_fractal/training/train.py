@@ -27,7 +27,7 @@ from keras_fractal.plots.curves import plot_curves
 from keras_fractal.training import recipes
 from keras_fractal.training.callbacks import Progress, Record, pausing_on_signals
 from keras_fractal.training.devices import Devices
-from keras_fractal.training.folder import FORMAT_VERSION, RunFolder, locked
+from keras_fractal.training.folder import FORMAT_VERSION, RunFolder, check_same, locked
 from keras_fractal.training.network import build_model, check_network, load_dataset
 from keras_fractal.training.run import Run, export_root
 from keras_fractal.training.settings import Settings
@@ -69,13 +69,7 @@ def train(
         def claim() -> bytes:
             stack.enter_context(locked(folder.path, folder.config.name))
             if folder.config.exists():
-                _check_same(
-                    folder.read_config(),
-                    resolved,
-                    fingerprint,
-                    f"{folder.path} holds another run",
-                    "Repeat its settings to resume it, or pass a new `run_dir`.",
-                )
+                check_same(folder.read_config(), resolved, fingerprint, f"{folder.path} holds another run")
             if folder.metrics.exists():
                 return folder.metrics.read_bytes()
             if export:
@@ -87,13 +81,7 @@ def train(
             return json.loads(finished)
         identity = {"settings": dataclasses.asdict(resolved), "data_fingerprint": fingerprint}
         chiefs = json.loads(devices.from_chief(json.dumps(identity).encode))
-        _check_same(
-            chiefs,
-            resolved,
-            fingerprint,
-            "This worker differs from the chief",
-            "Give all workers one command and the same data.",
-        )
+        check_same(chiefs, resolved, fingerprint, "The chief has started another run than this worker")
 
         dataset = load_dataset(resolved, source)
         with devices.strategy.scope():
@@ -115,19 +103,6 @@ def train(
             return folder.metrics.read_bytes()
 
         return json.loads(devices.from_chief(close))
-
-
-def _check_same(stored: dict[str, Any], settings: Settings, fingerprint: str, what: str, mend: str) -> None:
-    differences = settings.differences(stored["settings"])
-    if stored["data_fingerprint"] != fingerprint:
-        then = stored["settings"]["data"]
-        differences = [
-            f"the images in data {then} have changed"
-            if then == settings.data
-            else f"data was {then}, now {settings.data}"
-        ]
-    if differences:
-        raise UsageError(f"{what}: {'; '.join(differences)}.\n{mend}")
 
 
 def _config(identity: dict[str, Any], dataset: Dataset, model: keras.Model) -> dict[str, Any]:

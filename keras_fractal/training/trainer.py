@@ -11,19 +11,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.errors import UsageError
 from keras_fractal.exporting.scoring import Scorer
-from keras_fractal.models.calibration import calibrate
+from keras_fractal.models.calibration import calibrate, measure
 from keras_fractal.models.precision import set_precision
 from keras_fractal.training.devices import Devices
+from keras_fractal.training.network import make_batches
 from keras_fractal.training.optimizers import make_optimizer
 from keras_fractal.training.settings import Settings
 from keras_fractal.training.step import Step
-
-CALIBRATION_IMAGES = 2500
 
 
 class Diverged(UsageError):
@@ -53,7 +51,8 @@ class Trainer:
         assert settings.epochs and settings.batch_size
         if settings.batch_size < 2 * devices.replicas:
             raise UsageError(
-                f"`batch_size` must be at least {2 * devices.replicas}, two images for each device. Received: {settings.batch_size}."
+                f"`batch_size` must be at least {2 * devices.replicas}, two images for each device. "
+                f"Received: {settings.batch_size}."
             )
         self.model, self.settings, self.dataset, self.devices = model, settings, dataset, devices
         self.batches = make_batches(settings, dataset)
@@ -72,6 +71,7 @@ class Trainer:
         self.metrics = [keras.metrics.Mean("loss"), accuracy, *map(keras.metrics.get, metrics)]
         self.take = Step(model, scaled, devices, settings, self.metrics)
         self.scorer = Scorer(model, devices.dtype, devices.strategy, devices.xla)
+        self._measure = tf.function(lambda images: measure(model, images), autograph=False)
         self._variables = {
             "weight": model.weights,
             "optimizer": self.optimizer.variables,
@@ -124,9 +124,7 @@ class Trainer:
         del self.model.optimizer
         if self.best_weights:
             self.model.set_weights(self.best_weights)
-        plain = self.batches.unaugmented()
-        steps = range(min(math.ceil(CALIBRATION_IMAGES / plain.size), plain.per_epoch))
-        calibrate(self.model, (plain.at(step)[0] for step in steps), tf.function(autograph=False))
+        calibrate(self.model, self.batches.for_calibration(), self._measure)
         self._check_weights()
 
     def snapshot(self) -> bytes:
@@ -173,6 +171,8 @@ class Trainer:
         row = {"epoch": self.step // self.batches.per_epoch, **logs}
         row["learning_rate"] = float(self.optimizer._learning_rate(self.step - 1))
         if split := self.dataset.held_out.get("validation"):
+            # A column's moving statistics are too stale, at a high rate, to show how good it is.
+            calibrate(self.model, self.batches.for_calibration(256), self._measure)
             *columns, full = self.scorer.probabilities(split.batches(self.scorer.batch_size))
             row["val_loss"] = float(-np.log(np.maximum(full[np.arange(len(full)), split.labels], 1e-12)).mean())
             row["val_accuracy"] = float(np.mean(full.argmax(1) == split.labels))
@@ -193,12 +193,6 @@ class Trainer:
 
     def _diverged(self) -> Diverged:
         return Diverged(
-            f"The loss or the weights turned NaN by step {self.step + 1}, so nothing was exported. Train again in a new "
-            f"`run_dir` with a `learning_rate` below {self.settings.learning_rate:g}, or with `precision` float32."
+            f"The loss or the weights turned NaN by step {self.step + 1}, so nothing was exported. Train again in a "
+            f"new `run_dir` with a `learning_rate` below {self.settings.learning_rate:g}, or with `precision` float32."
         )
-
-
-def make_batches(settings: Settings, dataset: Dataset) -> Batches:
-    """The training batches of resolved settings."""
-    names = ("seed", "augment", "shift", "min_area", "mirror")
-    return Batches(dataset, settings.batch_size or 0, **{name: getattr(settings, name) for name in names})

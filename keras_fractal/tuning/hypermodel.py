@@ -1,0 +1,123 @@
+"""The `HyperModel` that any KerasTuner tuner can search."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import keras
+import keras_tuner
+import tensorflow as tf
+
+from keras_fractal.data.dataset import Dataset
+from keras_fractal.errors import UsageError, check_range
+from keras_fractal.models.columns import column_numbers
+from keras_fractal.models.cost import cost
+from keras_fractal.models.precision import set_precision
+from keras_fractal.training import recipes
+from keras_fractal.training.devices import Devices
+from keras_fractal.training.network import build_model, check_network, load_dataset
+from keras_fractal.training.settings import Settings
+from keras_fractal.training.trainer import Diverged, Trainer
+from keras_fractal.tuning.space import Space
+
+FAILURES = ("over the limit", "diverged", "out of memory", "impossible")
+
+
+class Failure(keras_tuner.errors.FailedTrialError):
+    """A trial without a score. Its argument is one of `FAILURES`."""
+
+
+class HyperModel(keras_tuner.HyperModel):
+    """Trains candidates as `train` does, and scores them on the validation images as `val_accuracy`.
+
+    Args:
+        column: Scores this column of a FractalNet, and holds it to the limits, in place of the full network.
+        max_parameters: Rules out larger candidates before they train.
+        max_multiply_adds: Rules out dearer ones.
+        search: "B", "C" or both, to vary them too.
+        ranges: The lowest and the highest value by name, such as `{"local_drop": (0.1, 0.3)}`.
+        **settings: The fields of `Settings`. Each one given is fixed.
+    """
+
+    def __init__(
+        self,
+        column: int | None = None,
+        max_parameters: float | None = None,
+        max_multiply_adds: float | None = None,
+        search: Collection[str] = (),
+        ranges: Mapping[str, Sequence[float]] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        self.column, self.limits = column, {"parameters": max_parameters, "multiply_adds": max_multiply_adds}
+        given = Settings(**settings)
+        self.devices = Devices.open(given)
+        if len(self.devices.local_replicas) < self.devices.replicas:
+            raise UsageError("A trial runs on one machine. Share a search through KerasTuner's chief and workers.")
+        divided, source = recipes.open_data(given)
+        if "validation" not in source.splits:
+            raise UsageError("A search needs validation images. Raise `val_fraction`.")
+        self.source = dataclasses.replace(
+            source, splits={name: source.splits[name] for name in ("train", "validation")}
+        )
+        defaults = recipes.resolve(divided, self.source)
+        check_network(defaults)
+        self.space = Space(given, defaults, search, ranges or {})
+        if column is not None:
+            most = self.space.axes["C"][2] if "C" in self.space.axes else getattr(self.space.network, "C", 0)
+            check_range("column", column, 1, most, ", a column of the FractalNet")
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        """The images, decoded once for all trials. The test split is not among them."""
+        return load_dataset(self.space.defaults, self.source)
+
+    def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
+        """Registers the search space."""
+        self.space.declare(hp)
+
+    def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
+        """The candidate, untrained."""
+        settings, dataset = self.space.settings(hp), self.dataset
+        try:
+            with self.devices.strategy.scope():
+                return build_model(settings, dataset)
+        except UsageError as error:
+            raise Failure("impossible") from error
+
+    def fit(
+        self,
+        hp: keras_tuner.HyperParameters,
+        model: keras.Model,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        initial_epoch: int = 0,
+        **unused: Any,
+    ) -> dict[str, float]:
+        """Trains the candidate, and returns its validation accuracy and its cost."""
+        if set(unused) - {"epochs", "verbose"} or ("epochs" in unused and "tuner/epochs" not in hp.values):
+            raise keras_tuner.errors.FatalValueError("Give the data and the epochs to `HyperModel`, not to `search`.")
+        if self.column and self.column not in column_numbers(model):
+            raise Failure("impossible")
+        size = vars(cost(model, self.column))
+        if any(limit is not None and size[name] > limit for name, limit in self.limits.items()):
+            raise Failure("over the limit")
+        if initial_epoch:
+            # Hyperband has loaded weights whose learning rate already fell to zero. Start afresh.
+            model.set_weights(self.build(hp).get_weights())
+        # KerasTuner's checkpoint should hold the weights that earn the score, so it hears only of the end.
+        savers = [callback for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"]
+        try:
+            trainer = Trainer(model, self.space.settings(hp), self.dataset, self.devices)
+            trainer.fit([callback for callback in callbacks if callback not in savers])
+            trainer.finish()
+        except Diverged as error:
+            raise Failure("diverged") from error
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise Failure("out of memory") from error
+        split = self.dataset.held_out["validation"]
+        outcomes = trainer.scorer.outcomes(split.batches(trainer.scorer.batch_size), split.labels)
+        set_precision(model, "float32")
+        results = {"val_accuracy": float(outcomes.correct[(self.column or 0) - 1].mean()), **size}
+        keras.callbacks.CallbackList(savers, model=model).on_epoch_end(len(trainer.history) - 1, results)
+        return results

@@ -1,0 +1,63 @@
+"""What a search leaves: a table, a plot and the best trial's flags."""
+
+import csv
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from keras_fractal.errors import UsageError
+from keras_fractal.files import replacing
+from keras_fractal.plots.tradeoff import plot_trials
+from keras_fractal.training.settings import Settings
+from keras_fractal.tuning.hypermodel import FAILURES
+from keras_fractal.tuning.space import Space
+
+
+def describe_trial(trial: Any, space: Space) -> dict[str, Any]:
+    """A row of the table."""
+    settings, metrics = space.settings(trial.hyperparameters), trial.metrics
+    status = FAILURES[int(metrics.get_last_value("failure"))] if metrics.exists("failure") else "done"
+    row = {"trial": trial.trial_id, "status": status, "accuracy": trial.score if status == "done" else None}
+    for name in ("parameters", "multiply_adds", "seconds", "memory_mb"):
+        row[name] = round(metrics.get_last_value(name)) if metrics.exists(name) else None
+    for name in ("epochs", *space.axes):
+        row[name] = getattr(settings, name) if getattr(settings, name) is not None else space.axes[name][0]
+    return row | {"defaults": int(trial.trial_id) == 0}
+
+
+def write_results(folder: Path, trials: Iterable[Any], space: Space) -> list[dict[str, Any]]:
+    """Writes trials.csv, trials.png and best.flags, and returns the rows, best first."""
+    trials = {trial.trial_id: trial for trial in trials if trial.status == "COMPLETED"}
+    rows = [describe_trial(trial, space) for trial in trials.values()]
+    rows.sort(key=lambda row: (row["status"] != "done", -(row["accuracy"] or 0), -row["epochs"], int(row["trial"])))
+    scored = [row for row in rows if row["status"] == "done"]
+    for row in rows:
+        row["frontier"] = row in scored and not any(_beats(other, row) for other in scored)
+    with replacing(folder / "trials.csv") as partial, partial.open("w", newline="") as file:
+        table = csv.DictWriter(file, rows[0])
+        table.writeheader()
+        table.writerows(rows)
+    if not scored:
+        raise UsageError(f"No trial has a score; {folder / 'trials.csv'} says why. Change the limits or the ranges.")
+    plot_trials(scored, folder / "trials.png")
+    with replacing(folder / "best.flags") as partial:
+        partial.write_text(as_flags(space.settings(trials[scored[0]["trial"]].hyperparameters)), "utf-8")
+    return rows
+
+
+def as_flags(settings: Settings) -> str:
+    """A flag file with every setting that is not at its default."""
+    lines = []
+    for name, value in settings.given().items():
+        if value != getattr(Settings, name):
+            text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            if isinstance(value, tuple) and len(value) > 1:
+                text = text[1:-1]
+            lines.append(f'--{name}="{text}"\n' if " #" in text else f"--{name}={text}\n")
+    return "".join(lines)
+
+
+def _beats(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    points = [(row["accuracy"], -row["multiply_adds"]) for row in (one, other)]
+    return points[0] != points[1] and all(a >= b for a, b in zip(*points, strict=True))
