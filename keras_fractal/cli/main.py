@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from typing import NoReturn
 
 import keras_fractal
@@ -18,6 +19,9 @@ def main() -> NoReturn:
     """Runs the command in `sys.argv`, and exits."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
     logger = logging.getLogger("keras_fractal")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

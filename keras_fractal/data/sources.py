@@ -113,7 +113,7 @@ def _tfds(name: str, archives: str | None, train_split: str) -> Source:
         builder = tfds.builder(name)
     except (ValueError, AssertionError, tfds.core.DatasetNotFoundError) as error:
         raise UsageError(f"tensorflow-datasets cannot open {name!r}: {str(error).splitlines()[0]}") from error
-    features = builder.info.features
+    features = dict(builder.info.features.items())
     if not (isinstance(features.get("image"), tfds.features.Image) and hasattr(features.get("label"), "names")):
         raise UsageError(f"{name} is not an image classification set: it needs the features `image` and `label`.")
     config = tfds.download.DownloadConfig(manual_dir=archives and os.path.expanduser(archives), try_download_gcs=False)

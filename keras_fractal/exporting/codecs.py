@@ -85,8 +85,14 @@ def _jpeg(file: tf.Tensor) -> tf.Tensor:
 
 
 def _png(file: tf.Tensor) -> tf.Tensor:
-    at = _walk(file, 8, lambda at: _text(file, at + 4, 4) != b"eXIf", lambda at: 12 + _number(file, at, 4, False))
-    return _upright(_flatten(tf.io.decode_png(file, 4)), _text(file, at + 8, _number(file, at, 4, False)))
+    def chunk(name: bytes) -> tf.Tensor:
+        at = _walk(file, 8, lambda at: _text(file, at + 4, 4) != name, lambda at: 12 + _number(file, at, 4, False))
+        return _text(file, at + 8, _number(file, at, 4, False))
+
+    # Asked for an alpha channel that a PNG of under 8 bits lacks, TensorFlow makes it nearly transparent.
+    has_alpha = (_number(file, 25, 1) >= 4) | (_size(chunk(b"tRNS")) > 0)
+    image = tf.cond(has_alpha, lambda: _flatten(tf.io.decode_png(file, 4)), lambda: tf.io.decode_png(file, 3))
+    return _upright(image, chunk(b"eXIf"))
 
 
 def _webp(file: tf.Tensor) -> tf.Tensor:

@@ -31,7 +31,7 @@ class Server:
             )
         self.base, self.name, self.max_queue = base, name, max_queue
         self.servable = Servable(versions(base).popitem()[1])
-        self._batcher, self._queued = Batcher(), 0
+        self._queued = 0
 
     def application(self) -> web.Application:
         """The aiohttp application."""
@@ -44,6 +44,7 @@ class Server:
         return app
 
     async def _background(self, app: web.Application) -> AsyncIterator[None]:
+        self._batcher = Batcher()
         tasks = [asyncio.create_task(work) for work in (self._batcher.work(), self._watch())]
         yield
         for task in tasks:

@@ -71,7 +71,13 @@ class Run:
             tolerance: The accuracy that the cascade may lose.
         """
         check_range("tolerance", tolerance, 0.0, 1)
-        scorer, source = Scorer(self.model), self._open(data)
+        scorer, (images, labels) = Scorer(self.model), self.images(data, split)
+        outcomes = scorer.outcomes(images.batches(scorer.batch_size), labels)
+        return {"split": images.name, **self.report(outcomes, tolerance), "skipped": images.skipped}
+
+    def images(self, data: StrPath | None = None, split: str | None = None) -> tuple[Split, np.ndarray]:
+        """What `evaluate` scores: the images as the model sees them, and the model's number for each one's class."""
+        source = self._open(data)
         split = split or next(name for name in ("test", "validation", "all", "train") if name in source.splits)
         check_choice("split", split, source.splits)
         numbers = {name: number for number, name in enumerate(self.class_names)}
@@ -82,9 +88,7 @@ class Run:
                 f"Name the folders after its classes: {_some(self.class_names)}."
             )
         images = Split(source, split, self.view.of_array)
-        labels = np.array([numbers.get(name, -1) for name in source.class_names])[images.labels]
-        outcomes = scorer.outcomes(images.batches(scorer.batch_size), labels)
-        return {"split": split, **self.report(outcomes, tolerance), "skipped": images.skipped}
+        return images, np.array([numbers.get(name, -1) for name in source.class_names])[images.labels]
 
     def report(self, outcomes: cascade.Outcomes, tolerance: float = 0.005) -> dict[str, Any]:
         """Accuracies and costs. Cascades are chosen on the validation images, and only scored on `outcomes`."""

@@ -65,7 +65,9 @@ def tune(
         space.declare(axes := keras_tuner.HyperParameters())
         oracle = make_oracle(tuner, axes, max_trials, defaults.epochs or 1, defaults.seed)
         runner = _Runner(oracle, hypermodel, str(folder), ".trials" if worker else "trials")
-        if not worker:
+        if worker:
+            logger.info("Asking the chief for trials.")
+        else:
             oracle.resume()
         runner.search()
         if worker:

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install quickstart test test-downloads lint
+
+install: .venv/.installed
+
+.venv/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+quickstart: install
+	$(BIN)/keras-fractal train --data=digits --run_dir=runs/quickstart
+	$(BIN)/python -m tools.sample_digits runs/quickstart/samples
+	$(BIN)/keras-fractal predict --saved_model=saved_models/quickstart runs/quickstart/samples
+
+test: .venv/.installed-dev
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=loadfile
+	KERAS_BACKEND=jax $(BIN)/pytest --quiet --numprocesses=2 tests/layers tests/models
+
+test-downloads: .venv/.installed-dev
+	$(BIN)/pytest --quiet -m download
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

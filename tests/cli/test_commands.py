@@ -1,0 +1,122 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from keras_fractal.cli import flags, train
+from keras_fractal.cli.main import COMMANDS
+from tests.helpers import ROOT, finish, free_port, start, write_shapes
+
+
+def test_help_loads_no_tensorflow():
+    code = f"""
+import sys
+from keras_fractal.cli.main import dispatch
+assert not any(dispatch([*command, "--help"]) for command in [[], *zip({COMMANDS})])
+assert not {{"tensorflow", "keras", "numpy", "matplotlib", "aiohttp"}} & set(sys.modules)
+"""
+    assert "--rest_api_port" in finish(start("-c", code))[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "Did you mean train"),
+        ("train --data=no/such/folder", "does not exist"),
+        ("train --data=empty", "no images in class folders"),
+        ("train --data=one", "one class only"),
+        ("train --data=cifar1O", "Did you mean cifar10"),
+        ("train --data=one/only/0.png", "is a file"),
+        ("train --epohcs=3", "Did you mean --epochs"),
+        ("train --epochs=many", "expected an integer"),
+        ("train --epochs=0", "at least 1"),
+        ("train --B=7", "nearest valid value is 3"),
+        ("train --model=resnet --C=2", "no argument `C`"),
+        ("train --weights=nowhere", "finished run folder"),
+        ("train --strategy=multi_worker", "TF_CONFIG"),
+        ("train --flagfile=missing", "No such file"),
+        ("train digits", "Unexpected argument"),
+        ("tune --range=dropout:0.5", "NAME:LOW:HIGH"),
+        ("tune --range=dropout:0:2", "nearest valid value is 0.99"),
+        ("evaluate", "--run_dir is required"),
+        ("evaluate --run_dir=empty", "not a run folder"),
+        ("evaluate --run_dir={run} --data=one", "classes that the model does not know: 'only'"),
+        ("export --run_dir={run} --column=3", "from 1 to 2"),
+        ("predict one", "Pass one of"),
+        ("predict --saved_model=empty one", "no SavedModel"),
+        ("serve --model_base_path=empty", "no numbered version"),
+        ("summary --model=resnet --plot", "FractalNets only"),
+        ("plot --run_dir={run} --output=a.txt", "file ending"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(cli, trained, tmp_path, arguments, message):
+    write_shapes(tmp_path / "one", 3, ["only"])
+    Path("empty").mkdir()
+    status, output, errors = cli(*arguments.format(run=trained.folder.path).split())
+    assert (status, output) == (2, "")
+    assert message in errors
+    assert len(errors.splitlines()) <= 2
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--data=mnist"], ["--weights=imagenet"]])
+def test_no_network_is_one_message_with_no_chatter(arguments):
+    closed = f"http://127.0.0.1:{free_port()}"
+    env = {name: closed for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "HF_ENDPOINT")}
+    env |= {"no_proxy": "", "NO_PROXY": "", "TFDS_DATA_DIR": "tfds", "HF_HUB_CACHE": "hub"}
+    output, errors = finish(start("-m", "keras_fractal", "train", *arguments, env=env), 2)
+    assert not output
+    assert re.fullmatch(r"keras-fractal: Could not download .*\n", errors)
+
+
+def test_predict_reports_a_bad_file_and_goes_on(cli, trained, shapes):
+    Path("bad.jpg").write_text("no")
+    status, output, errors = cli(
+        "predict", "bad.jpg", shapes / "猫", "gone.png", "--run_dir", trained.folder.path, "--json", "--top_k=9"
+    )
+    results = [json.loads(line) for line in output.splitlines()]
+    assert (status, len(results), len(errors.splitlines())) == (1, 40, 2)
+    assert {result["label"] for result in results} == {"猫"}
+    assert sum(entry["probability"] for entry in results[0]["top_k"]) == pytest.approx(1)
+
+
+def test_evaluate_matches_classes_by_name_and_draws(cli, trained, tmp_path):
+    write_shapes(tmp_path / "new", 5, seed=1)
+    Path("new/$a$, b").rename("elsewhere")
+    report = json.loads(cli("evaluate", f"--run_dir={trained.folder.path}", "--data=new", "--json", "--plot=a.svg")[1])
+    assert (report["split"], report["examples"], report["accuracy"]) == ("all", 10, 1)
+    assert report["anytime"]["curve"][0]["multiply_adds"] == report["column_multiply_adds"]["1"]
+    assert "anytime" in Path("a.svg").read_text()
+
+
+def test_summary_and_plot(cli, trained):
+    summary = json.loads(cli("summary", "--B=2", "--widths=4,8", "--plot", "--json")[1])
+    assert [summary["depth"], *(column["depth"] for column in summary["columns"].values())] == [8, 2, 4, 8]
+    assert Path("fractal.png").read_bytes().startswith(b"\x89PNG")
+    Path(name := r"_$\bad$").symlink_to(trained.folder.path)
+    assert cli("plot", f"--run_dir={name}", f"--run_dir={trained.folder.path}", "--output=both.svg")[0] == 0
+    assert f"{name}, validation" in Path("both.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--data=my photos\n--widths=8,16\n--noxla\n",
+        "\ufeff# A comment\r\n--data=my photos  \r\n\r\n--widths=8,16\r\n--xla=off",
+        '  --data="my photos" \\\n--widths 8, 16  # narrow\n--noxla # slow here\n',
+    ],
+)
+def test_flag_files_as_people_save_them(text):
+    Path("flags").write_bytes(text.encode())
+    expected = train.Flags(data="my photos", widths=(8, 16), xla=False, epochs=2)
+    assert flags.parse(train.Flags, ["--widths=1", "--flagfile", "flags", "--epochs=2"]) == expected
+
+
+def test_imports_point_one_way():
+    order = ["errors", "files", "layers", "models", "data", "plots", "exporting", "training"]
+    order += ["prediction", "serving", "tuning", "cli", "__main__", "__init__"]
+    for path in (ROOT / "keras_fractal").rglob("*.py"):
+        home, source = path.relative_to(ROOT / "keras_fractal").parts[0].removesuffix(".py"), path.read_text()
+        assert set(re.findall(r"from keras_fractal\.(\w+)", source)) <= set(order[: order.index(home) + 1]), path
+        assert not re.search(r"tf\.keras|keras\.src", source), path

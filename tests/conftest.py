@@ -1,0 +1,57 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["NO_GCE_CHECK"] = "true"
+
+import keras
+import pytest
+
+import keras_fractal as kf
+from tests.helpers import TINY, write_shapes
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder of 12x12 images in three classes, without splits."""
+    return write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """A finished run on `shapes`, with its export in `export` beside it. Tests leave both unchanged."""
+    root = tmp_path_factory.mktemp("trained")
+    kf.train(root / "run", export_dir=root / "export", data=shapes, **TINY | {"epochs": 6, "val_fraction": 0.2})
+    return kf.Run(root / "run")
+
+
+@pytest.fixture(scope="session")
+def exported(trained):
+    return trained.folder.path.parent / "export" / "1"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its status, output and errors."""
+    from keras_fractal.cli.main import dispatch
+
+    def run(*arguments):
+        capsys.readouterr()
+        return dispatch([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

@@ -1,0 +1,175 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+import keras_fractal as kf
+from keras_fractal.data.decoding import read_image
+from keras_fractal.exporting import cascade, codecs, signatures
+from keras_fractal.exporting.folding import infer
+from keras_fractal.exporting.manifest import Manifest
+from keras_fractal.exporting.warmup import WARMUP
+from keras_fractal.models.columns import column_numbers, with_column
+from tests.helpers import CLASSES, finish, perturb, pixels, start
+from tests.images import SAMPLES
+
+SERVED = {name: content for name, (content, _) in SAMPLES.items() if "TIFF" not in name}
+ALONE = """
+import json, sys, numpy as np, tensorflow as tf
+images = np.load("images.npy")
+inputs = {"images": images, "image_bytes": np.array([tf.io.encode_png(x).numpy() for x in images], object)}
+loaded, results = tf.saved_model.load(sys.argv[1]), {}
+with tf.compat.v1.Session(graph=tf.Graph()) as session:
+    definitions = tf.compat.v1.saved_model.loader.load(session, ["serve"], sys.argv[1]).signature_def
+    for name in loaded.signatures:
+        (key, info), = definitions[name].inputs.items()
+        for n in (0, 1, 3, 17):
+            fetches = {output: tensor.name for output, tensor in definitions[name].outputs.items()}
+            results[name, n] = key, session.run(fetches, {info.name: inputs[key][:n]})
+for (name, n), (key, outputs) in results.items():
+    direct = loaded.signatures[name](**{key: tf.constant(inputs[key][:n], "uint8" if key == "images" else "string")})
+    np.testing.assert_allclose(direct["probabilities"], outputs["probabilities"], atol=1e-6)
+    outputs["label"] = np.array([label.decode() for label in outputs["label"]])
+    print(json.dumps([name, n, {output: value.tolist() for output, value in outputs.items()}]))
+assert "keras_fractal" not in sys.modules
+"""
+
+
+def test_every_signature_runs_with_tensorflow_alone_at_any_batch(trained, exported, shapes):
+    images = np.stack([read_image(path) for path in sorted(shapes.glob("*/*"))[::7]])
+    np.save("images.npy", images)
+    lines = [json.loads(line) for line in finish(start("-c", ALONE, exported))[0].splitlines()]
+    assert {line[0] for line in lines} == {"serving_default", "serve_bytes", "column_1", "column_2", "anytime"}
+    expected = {1: kf.extract_column(trained.model, 1), 2: kf.extract_column(trained.model, 2), 3: trained.model}
+    expected = {stage: model(images).numpy() for stage, model in expected.items()}
+    for name, count, outputs in lines:
+        stages = outputs.get("stage", [int(name[-1]) if "column" in name else 3] * count)
+        wanted = np.reshape([expected[stage][i] for i, stage in enumerate(stages)], (count, 3))
+        np.testing.assert_allclose(np.reshape(outputs["probabilities"], (count, 3)), wanted, atol=1e-5)
+        assert outputs["class_id"] == wanted.argmax(1).tolist()
+        assert outputs["label"] == [CLASSES[i] for i in outputs["class_id"]]
+
+
+def test_saved_model_cli_runs_it(exported):
+    command = [
+        "run",
+        "--dir",
+        exported,
+        "--tag_set=serve",
+        "--signature_def=anytime",
+        "--inputs=images=x.npy",
+        "--outdir=.",
+    ]
+    np.save("x.npy", pixels(3, 20, 9, 3))
+    finish(start("-m", "tensorflow.python.tools.saved_model_cli", *command))
+    assert np.load("probabilities.npy").sum(1) == pytest.approx([1, 1, 1])
+
+
+def test_the_graph_decodes_as_pillow_does():
+    decode = tf.function(codecs.decode, [tf.TensorSpec((), "string")], autograph=False)
+    errors = {
+        name: np.abs(decode(content).numpy().astype(int) - read_image(content)).max()
+        for name, content in SERVED.items()
+    }
+    assert {name: error for name, error in errors.items() if error > ("CMYK" in name)} == {}
+    for content in (b"", b"BM", b"GIF89a", b"RIFF", b"\xff\xd8\xff", b"\x89PNG", SAMPLES["TIFF"][0]):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            decode(content)
+
+
+def test_a_file_gets_one_answer_from_predict_and_serve_bytes(trained, exported):
+    for name, content in SERVED.items():
+        Path(name).write_bytes(content)
+    served = tf.saved_model.load(str(exported)).signatures["serve_bytes"](
+        image_bytes=tf.constant(list(SERVED.values()))
+    )
+    for classifier in (kf.Classifier.of_run(trained.folder.path), kf.Classifier.of_saved_model(exported.parent)):
+        results = list(classifier.classify(SERVED))
+        assert [result["class_id"] for result in results] == served["class_id"].numpy().tolist()
+        np.testing.assert_allclose([r["probability"] for r in results], np.max(served["probabilities"], 1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("fractal", {"B": 2, "C": 3, "widths": ((8, 4, 4), 8), "stem": "pool"}),
+        ("fractal", {"B": 1, "C": 2, "widths": (4,), "unit": kf.ResidualUnit, "dropout": 0.1}),
+        ("resnet", {"depth": 8, "shortcut_scale": 0.5}),
+        ("resnet", {"depth": 11, "version": 2, "widths": (4, 4, 8)}),
+        ("resnet18", {"widths": (4, 4, 8, 8)}),
+    ],
+)
+def test_folding_equals_the_model(name, arguments):
+    model, images = perturb(kf.build(name, input_shape=(15, 15, 3), **arguments)), pixels(3, 15, 15, 3)
+    for column in [None, *column_numbers(model)]:
+        expected = with_column(model, images.astype("float32"), column)
+        np.testing.assert_allclose(infer(model, images, column, frozen=True), expected, atol=1e-5)
+        np.testing.assert_allclose(infer(model, images, column, "bfloat16"), expected, atol=0.05)
+
+
+def test_an_export_is_lean_and_a_column_is_small():
+    model = kf.build("fractal", B=1, C=3, widths=(192,), stem="conv", input_shape=(4, 4, 1), classifier_activation=None)
+    whole = kf.export(model, "whole", validation=(pixels(9, 4, 4, 1), np.arange(9)))
+    graph = SavedModel.FromString((whole / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    operations = {node.op for function in graph.library.function for node in function.node_def}
+    assert "Conv2D" in operations
+    assert not [op for op in operations if any(word in op for word in ("BatchNorm", "Random", "Variable", "Xla"))]
+    sizes = [
+        (path / "saved_model.pb").stat().st_size
+        for path in (whole, kf.export(model, "one", column=1, precision="bfloat16"))
+    ]
+    assert sizes[0] < 2.2 * 4 * kf.cost(model).parameters
+    assert sizes[1] < sizes[0] / 10
+
+
+def test_anytime_passes_on_only_unsure_images(trained):
+    images = pixels(40, 12, 12, 3)
+    first, full = (with_column(trained.model, images.astype("float32"), column).numpy() for column in (1, None))
+    threshold = float(np.median(first.max(1)))
+    manifest = Manifest(CLASSES, trained.view, cascade=cascade.Cascade((1, 3), (threshold,)))
+    outputs = signatures.make_signatures(trained.model, manifest)["anytime"](images)
+    sure = first.max(1) >= threshold
+    np.testing.assert_array_equal(outputs["stage"], np.where(sure, 1, 3))
+    np.testing.assert_allclose(outputs["probabilities"], np.where(sure[:, None], first, full), atol=1e-5)
+
+
+def test_the_cascade_is_the_cheapest_within_tolerance_and_pays_for_every_stage():
+    confidence = np.tile(np.linspace(0, 1, 4000), (2, 1))
+    outcomes = cascade.Outcomes(confidence, np.stack([confidence[0] > 0.3, confidence[1] >= 0]), np.array([10, 100]))
+    chosen = cascade.fit(outcomes, 0.005)
+    correct, cost = chosen.simulate(outcomes)
+    assert (chosen.stages, correct.mean(), cost) == ((1, 2), 1, pytest.approx(10 + 0.3 * 100))
+    assert cascade.fit(outcomes, 0.5).stages == (1,)
+    few = cascade.Outcomes(confidence[:, :20], np.ones((2, 20), bool), outcomes.multiply_adds)
+    assert cascade.fit(few, 0.005).stages == (2,)
+
+
+def test_versions_are_added_and_a_wrong_export_is_not_published(trained, monkeypatch):
+    Path("models/7").mkdir(parents=True)
+    assert trained.export("models", column=1) == Path("models/8")
+    monkeypatch.setattr(signatures, "infer", lambda *arguments, **options: infer(*arguments, **options)[:, ::-1])
+    with pytest.raises(ValueError, match="Nothing was exported"):
+        trained.export("models", column=1)
+    assert sorted(path.name for path in Path("models").iterdir()) == ["7", "8"]
+
+
+def test_warm_up_records_are_prediction_logs(exported):
+    from google.protobuf import empty_pb2, unknown_fields
+    from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+    def field(message, *path):
+        for number in path:
+            fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+            (message,) = [entry.data for entry in fields if entry.field_number == number]
+        return message
+
+    loaded, names = tf.saved_model.load(str(exported)), []
+    for record in tf.data.TFRecordDataset(str(exported / WARMUP)).as_numpy_iterator():
+        request = field(record, 6, 1)  # PredictionLog.predict_log.request
+        names.append(field(request, 1, 3).decode())  # .model_spec.signature_name
+        tensor = tf.make_ndarray(TensorProto.FromString(field(request, 2, 2)))  # .inputs
+        assert loaded.signatures[names[-1]](**{field(request, 2, 1).decode(): tensor})["label"].shape == (1,)
+    assert sorted(names) == sorted(loaded.signatures)

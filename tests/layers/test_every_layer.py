@@ -1,0 +1,90 @@
+"""One checker for all layers."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_fractal import layers
+from tests.helpers import numpy, pixels
+
+APPLY = {
+    "BatchNorm": lambda x: layers.BatchNorm(0.2, seed=1)(x),
+    "Chain": lambda x: layers.Chain([layers.Conv(4, 1), layers.BatchNorm()])(x),
+    "Conv": lambda x: layers.Conv(4, 3, padding="same")(x),
+    "Dirac": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Dirac(1))(x),
+    "Halve": lambda x: layers.Halve()(x),
+    "FractalJoin": lambda x: layers.FractalJoin((0.1, 0.5), 0.3, seed=1)([x, layers.Conv(4, 1)(x)]),
+    "ResidualUnit": lambda x: layers.ResidualUnit(2, 2, version=2, bottleneck=True)(x),
+    "Branch": lambda x: layers.Branch([layers.Conv(4, 1), layers.BatchNorm()], (0, 1, 0))(
+        x, **dict(zip(("live", "tracks"), layers.DropPath(1, 2)(x), strict=True))
+    ),
+}
+
+
+def test_no_layer_is_missing():
+    assert {*APPLY, "DropPath"} == set(layers.__all__)
+
+
+@pytest.mark.parametrize(("name", "policy"), [*((name, "mixed_bfloat16") for name in APPLY), ("Branch", "float32")])
+def test_fits_saves_and_reloads(name, policy):
+    keras.config.set_dtype_policy(policy)
+    inputs = keras.Input((5, 5, 3))
+    model = keras.Model(inputs, APPLY[name](keras.layers.Conv2D(4, 1)(inputs)))
+    x = pixels(8, 5, 5, 3) / 255
+    before = model.get_weights()[0]
+    model.compile("sgd", "mse")
+    model.fit(x, np.ones((8, *model.output_shape[1:])), batch_size=2, verbose=0)
+    assert not np.array_equal(before, model.get_weights()[0])
+    assert keras.backend.standardize_dtype(model(x).dtype) == policy.removeprefix("mixed_")
+    model.save("model.keras")
+    np.testing.assert_array_equal(numpy(keras.saving.load_model("model.keras")(x)), numpy(model(x)))
+
+
+def test_join_is_the_mean_of_its_live_inputs():
+    inputs = [np.full((1, 1), value, "float32") for value in (1, 10, 100)]
+    join = layers.FractalJoin((0.0, 0.5, 1.0), seed=0)
+    assert numpy(join(inputs)).item() == pytest.approx(37)
+    assert {numpy(join(inputs, training=True)).item() for _ in range(30)} == {1, 5.5}
+
+
+def test_joins_with_one_seed_keep_the_same_column():
+    inputs = [np.full((1, 1), value, "float32") for value in (1, 2, 3)]
+    joins = [layers.FractalJoin(global_drop=1.0, seed=3) for _ in range(2)]
+    chosen = {tuple(numpy(join(inputs, training=True)).item() for join in joins) for _ in range(30)}
+    assert chosen == {(1, 1), (2, 2), (3, 3)}
+
+
+def test_batch_norm_equals_stock_keras():
+    x = pixels(64, 6, 6, 3).astype("float32")
+    ours, stock = layers.BatchNorm(), keras.layers.BatchNormalization(momentum=0, epsilon=1e-5)
+    for training in (True, False):
+        np.testing.assert_allclose(numpy(ours(x, training=training)), numpy(stock(x, training=training)), atol=1e-3)
+
+
+def test_statistics_describe_the_input_without_dropout():
+    x = np.random.default_rng(0).normal(3, 2, (200, 16, 16, 2)).astype("float32")
+    norm = layers.BatchNorm(0.4, seed=0)
+    y = numpy(norm(x, training=True))[..., 0]
+    assert np.unique(y, return_counts=True)[1].max() / y.size == pytest.approx(0.4, abs=0.01)
+    np.testing.assert_allclose(numpy(norm.moving_mean), 3, rtol=0.02)
+    np.testing.assert_allclose(numpy(norm.moving_variance), 4, rtol=0.06)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's kernels")
+@pytest.mark.parametrize("size", [(2, 2), (3, 4), (1, 1)])
+def test_fast_gradients_equal_the_plain_ones(size):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    x, kernel = (tf.constant(rng.normal(size=shape), "float32") for shape in ((3, *size, 64), (3, 3, 64, 5)))
+    results = []
+    for convolve, halve in (
+        (layers.kernels.convolve_small_map, layers.kernels.halve),
+        (lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"), lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME")),
+    ):
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            y = halve(convolve(x, kernel)) ** 2
+        results.append([y, *tape.gradient(y, [x, kernel])])
+    for fast, plain in zip(*results, strict=True):
+        np.testing.assert_allclose(fast, plain, rtol=1e-4, atol=1e-2)

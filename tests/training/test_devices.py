@@ -1,0 +1,195 @@
+"""Two virtual CPU devices, and two workers on loopback."""
+
+import json
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_fractal as kf
+from keras_fractal.exporting.scoring import Scorer
+from keras_fractal.layers import BatchNorm
+from keras_fractal.training import recipes
+from keras_fractal.training.devices import Devices
+from keras_fractal.training.network import build_model, load_dataset
+from keras_fractal.training.trainer import Trainer
+from tests.helpers import TINY, finish, free_port, pixels, start, wait_for
+
+SGD = {"optimizer": "sgd", "weight_decay": 0.01, "epochs": 1, "val_fraction": 0}
+
+
+def make_trainer(data, frozen=False, **settings):
+    given = kf.Settings(data=data, **TINY | settings)
+    devices = Devices.open(given)
+    given, source = recipes.open_data(given)
+    resolved = recipes.resolve(given, source)
+    dataset = load_dataset(resolved, source)
+    with devices.strategy.scope():
+        model = build_model(resolved, dataset)
+    for layer in model._flatten_layers():
+        if frozen and isinstance(layer, BatchNorm):
+            layer.trainable = False
+    return Trainer(model, resolved, dataset, devices)
+
+
+def fitted(data, **settings):
+    trainer = make_trainer(data, **settings)
+    trainer.fit()
+    return trainer
+
+
+def assert_identical_replicas(trainer):
+    for variable in [*trainer.model.weights, *trainer.optimizer.variables]:
+        np.testing.assert_array_equal(*trainer.devices.strategy.experimental_local_results(variable.value))
+
+
+@pytest.fixture(scope="module")
+def single(shapes):
+    """An epoch on one device, with the batch statistics held fixed."""
+    return fitted(shapes, frozen=True, batch_size=15, **SGD)
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 3])
+def test_two_devices_make_the_update_of_one_from_an_uneven_batch(shapes, single, steps_per_call):
+    two = fitted(shapes, frozen=True, batch_size=15, strategy="mirrored", steps_per_call=steps_per_call, **SGD)
+    assert two.devices.replicas == 2
+    for ours, theirs in zip(two.model.get_weights(), single.model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert two.history == [pytest.approx(single.history[0], rel=1e-4)]
+    assert_identical_replicas(two)
+
+
+def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
+    two = fitted(shapes, strategy="mirrored", xla=True, dropout=0.2, epochs=2)
+    assert two.history[1]["loss"] < two.history[0]["loss"]
+    assert_identical_replicas(two)
+    arguments = np.int64(0), two._load(range(1))[1], np.float32(0)
+    operations = two.take.run.get_concrete_function(*arguments).graph.get_operations()
+    compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
+    assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]
+    assert not [op for op in operations if op.type.startswith("Conv2D")]
+    values = ([tf.constant(v.numpy()) for v in group] for group in (two.model.trainable_variables, two.take.statistics))
+    batch = [*two.batches.at(0), np.int64(0), np.int64(0), np.float32(1)]
+    program = two.take.replica_pass.experimental_get_compiler_ir(*values, *map(tf.constant, batch))("optimized_hlo")
+    assert program.count(" conditional(") >= 3
+
+
+def test_replicas_share_the_sub_network_but_not_the_dropout(shapes):
+    trainer = make_trainer(shapes, dropout=0.5)
+    values = [
+        [tf.constant(v.numpy()) for v in group]
+        for group in (trainer.model.trainable_variables, trainer.take.statistics)
+    ]
+    patterns = set()
+    for step in range(6):
+        passes = [
+            trainer.take.replica_pass(*values, *trainer.batches.at(0), *tf.constant([step, i], "int64"), 1.0)
+            for i in (0, 1)
+        ]
+        live = [tuple(gradient.numpy().any() for gradient in result[2]) for result in passes]
+        assert live[0] == live[1]
+        assert not np.allclose(passes[0][1], passes[1][1])
+        patterns.add(live[0])
+    assert len(patterns) > 1
+
+
+def test_statistics_come_from_both_replicas(shapes):
+    settings = SGD | {"C": 1, "learning_rate": 0.0}
+    means = [fitted(shapes, strategy=name, **settings).take.statistics[0].numpy() for name in ("single", "mirrored")]
+    assert means[0].any()
+    np.testing.assert_allclose(*means, atol=1e-5)
+
+
+def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
+    trainer = make_trainer(shapes, strategy="mirrored", precision="mixed_float16", steps_per_call=2, **SGD)
+    scale, plain = trainer.take.optimizer.dynamic_scale, trainer.take.replica_pass
+
+    def overflowing(*arguments):
+        loss, logits, gradients, statistics = plain(*arguments)
+        fault = tf.where((arguments[4] == 2) & (arguments[5] == 1), np.inf, 0.0)
+        return loss, logits, [gradients[0] + fault, *gradients[1:]], statistics
+
+    trainer.take.replica_pass = overflowing
+    scale.assign(1024)
+    before = trainer.model.get_weights()[0]
+    assert trainer.fit()
+    assert (float(scale), int(trainer.optimizer.iterations)) == (512, trainer.steps - 1)
+    assert not np.array_equal(before, trainer.model.get_weights()[0])
+    assert_identical_replicas(trainer)
+
+
+def test_evaluation_counts_every_image_once(trained):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        scorer = Scorer(trained.folder.load_model(), strategy=strategy)
+    for count in (1, 3, scorer.batch_size + 1):
+        images = pixels(count, 12, 12, 3)
+        full = scorer.probabilities(np.split(images, range(scorer.batch_size, count, scorer.batch_size)))[-1]
+        np.testing.assert_allclose(full, trained.model(images), atol=1e-5)
+
+
+def test_a_checkpoint_resumes_on_another_number_of_devices(shapes):
+    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        kf.train("run", data=shapes, callbacks=[stop], **TINY)
+    first = kf.Run("run").folder.read_history()
+    metrics = kf.train("run", data=shapes, strategy="mirrored", **TINY)
+    assert metrics["devices"]["count"] == 2
+    assert kf.Run("run").folder.read_history()[:-1] == first
+    assert kf.Run("run").evaluate()["columns"] == metrics["columns"]
+
+
+def test_stock_fit_works_under_a_strategy():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = kf.build("fractal", B=1, C=2, widths=(4,), input_shape=(4, 4, 3))
+        model.compile("adam", "sparse_categorical_crossentropy")
+    losses = model.fit(pixels(8, 4, 4, 3), np.zeros(8), batch_size=8, epochs=20, verbose=0).history["loss"]
+    assert np.mean(losses[-5:]) < np.mean(losses[:5])
+
+
+WORKER = """
+import json, sys, time, keras, numpy as np, keras_fractal as kf
+from tests.training.test_devices import SGD, TINY, fitted
+data, index, phase = sys.argv[1:]
+settings = TINY | {"dropout": 0.2, "xla": True, "epochs": 3}
+if phase == "first":
+    np.savez(f"update{index}", *fitted(data, frozen=True, batch_size=15, **SGD).model.get_weights())
+    stall = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(600))
+    kf.train(f"run{index}", data=data, callbacks=[stall], **settings)
+else:
+    keep = keras.callbacks.LambdaCallback(on_train_end=lambda _: np.savez(f"end{index}", *keep.model.get_weights()))
+    print(json.dumps(kf.train(f"run{index}", export_dir=f"export{index}", data=data, callbacks=[keep], **settings)))
+"""
+
+
+def test_two_workers_equal_one_device_and_resume_after_a_kill(shapes, single):
+    def launch(phase):
+        cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+        configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in (0, 1)]
+        return [start("-c", WORKER, shapes, i, phase, env={"TF_CONFIG": configs[i]}) for i in (0, 1)]
+
+    workers = launch("first")
+    try:
+        wait_for(Path("run0/checkpoints/latest.npz").exists, *workers)
+    finally:
+        for worker in reversed(workers):
+            worker.kill()
+            worker.communicate()
+    for update in ("update0.npz", "update1.npz"):
+        for ours, theirs in zip(np.load(update).values(), single.model.get_weights(), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+    (chief, errors), (other, _) = (finish(worker) for worker in launch("second"))
+    assert "Resuming at step 6 of 18" in errors
+    np.testing.assert_equal(dict(np.load("end0.npz")), dict(np.load("end1.npz")))
+    metrics = json.loads(chief)
+    assert metrics == json.loads(other)
+    assert metrics["devices"] == {"count": 2, "kind": "CPU", "xla": True, "precision": "float32"}
+    assert {
+        name: kf.Run("run0").evaluate()[name] for name in ("examples", "accuracy", "columns")
+    }.items() <= metrics.items()
+    assert not [*Path().glob("run1"), *Path().glob("export1")]
+    assert Path("export0/1/saved_model.pb").exists()

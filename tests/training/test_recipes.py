@@ -1,0 +1,71 @@
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+
+from keras_fractal import Settings
+from keras_fractal.data.sources import Source
+from keras_fractal.models.fractal import Fractal
+from keras_fractal.training.network import describe
+from keras_fractal.training.optimizers import Muon, Schedule
+from keras_fractal.training.recipes import resolve
+
+
+def resolved(size=(32, 32), count=50_000, **settings):
+    image, splits = np.zeros((*size, 3), "uint8"), {"train": np.arange(count)}
+    return resolve(
+        Settings(**settings), Source("pets", ["cat", "dog"], np.arange(count) % 2, splits, lambda i, n: image)
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"epochs": 400, "batch_size": 100, "learning_rate": 0.02, "weight_decay": 0, "shift": 4, "mirror": True}),
+        ({"data": "svhn_cropped", "augment": "none"}, {"epochs": 20, "mirror": False}),
+        ({"depth": 110}, {"epochs": 164, "batch_size": 128, "weight_decay": 1e-4, "warmup_steps": 400}),
+        ({"model": "resnet50", "size": (300, 400)}, {"epochs": 90, "image_size": (224, 224), "augment": "crop"}),
+        ({"epochs": 3, "learning_rate": 0.5}, {"epochs": 3, "learning_rate": 0.5, "optimizer": "sgd"}),
+    ],
+)
+def test_the_paper_recipe(given, expected):
+    assert expected.items() <= dataclasses.asdict(resolved(recipe="paper", **given)).items()
+    assert describe(resolved(recipe="paper")) == Fractal()
+
+
+@pytest.mark.parametrize("size", [(4, 4), (8, 8), (28, 28), (32, 64), (96, 96), (3000, 4000), (9, 500)])
+def test_the_fast_recipe_sizes_a_network_to_any_data(size):
+    settings = resolved(size, 500)
+    describe(settings).check(settings.size)
+    assert (settings.augment == "crop") == (max(size) > 96)
+    assert (
+        resolve(settings, Source("pets", ["a"], np.zeros(9), {"train": np.arange(9)}, lambda i, n: np.zeros((9, 9))))
+        == settings
+    )
+
+
+def test_blocks_that_need_the_whole_image_drop_the_stem():
+    network = describe(resolved(B=5, C=3))
+    assert (network.stem, network.widths) == (None, (64, 128, 256, 512, 512))
+
+
+def test_schedules():
+    def rates(schedule, steps):
+        return pytest.approx([float(schedule(step)) for step in steps], rel=1e-4)
+
+    assert rates(Schedule("halving", 0.02, 400), [199, 200, 300, 350, 375]) == [0.02, 2e-3, 2e-4, 2e-5, 2e-6]
+    assert rates(Schedule("quarters", 0.1, 64_000, 400), [399, 400, 32_000, 48_000]) == [0.01, 0.1, 0.01, 0.001]
+    assert rates(Schedule("linear", 1, 11, 1), [0, 1, 6, 10]) == [0.5, 1, 0.5, 0.1]
+
+
+def test_muon_takes_an_orthogonal_step_and_leaves_a_dead_kernel_alone():
+    rng = np.random.default_rng(0)
+    start, gradient = rng.normal(size=(2, 3, 3, 4, 4)).astype("float32")
+    start *= 2 / np.linalg.norm(start)
+    live, dead = keras.Variable(start), keras.Variable(start * 3)
+    Muon(0.1).apply([keras.ops.convert_to_tensor(g) for g in (gradient * [1, 2, 4, 8], 0 * gradient)], [live, dead])
+    step = (start - live.numpy()).reshape(-1, 4) / 0.1
+    np.testing.assert_allclose(np.linalg.svd(step, compute_uv=False), 1, atol=0.35)
+    assert np.vdot(step, gradient) > 0
+    np.testing.assert_array_equal(dead.numpy(), start * 3)
