@@ -77,7 +77,7 @@ def through_train(name: str, batch: int, steps: int, side: int, precision: str) 
     )
     dataset = load_dataset(settings, source)
     trainer = Trainer(build_model(settings, dataset), settings, dataset, Devices.open(settings))
-    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(trainer.model, "stop_training", True))
+    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: setattr(trainer.model, "stop_training", True))
     return lambda: trainer.fit([stop]) * len(images)
 
 

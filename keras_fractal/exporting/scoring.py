@@ -43,7 +43,9 @@ class Scorer:
         def forward(images: tf.Tensor) -> tf.Tensor:
             return tf.stack([infer(model, images, column, dtype) for column in self.networks], 1)
 
-        local = tf.function(forward, jit_compile=True, autograph=False) if xla else forward
+        def local(images: tf.Tensor) -> tf.Tensor:
+            # A function for each replica: a shared one would capture the first replica's variables.
+            return tf.function(forward, jit_compile=True, autograph=False)(images) if xla else forward(images)
 
         def run(images: tf.Tensor) -> tf.Tensor:
             shares = tf.split(images, self.strategy.num_replicas_in_sync)

@@ -43,7 +43,7 @@ class Devices:
         if name == "multi_worker":
             strategy = _multi_worker()
         elif name == "mirrored":
-            strategy = tf.distribute.MirroredStrategy(tf.config.list_logical_devices("GPU" if gpus else "CPU"))
+            strategy = _mirrored("GPU" if gpus else "CPU")
         else:
             strategy = tf.distribute.get_strategy()
         dtype = _fastest_dtype(gpus) if settings.precision == "auto" else settings.precision.removeprefix("mixed_")
@@ -104,6 +104,12 @@ def _split_cpu(count: int) -> None:
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
     except RuntimeError as error:
         raise UsageError("`virtual_devices` must be set before TensorFlow's first operation in a process.") from error
+
+
+# Two strategies in one process would give their collective operations the same keys.
+@functools.cache
+def _mirrored(kind: str) -> tf.distribute.Strategy:
+    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices(kind))
 
 
 @functools.cache

@@ -112,6 +112,7 @@ def test_tensorflow_datasets_with_hidden_test_labels(tmp_path, monkeypatch):
 
     class Doodles(tfds.core.GeneratorBasedBuilder):
         VERSION = "1.0.0"
+        MANUAL_DOWNLOAD_INSTRUCTIONS = "Draw them."
 
         def __init__(self):
             super().__init__(data_dir=tmp_path)

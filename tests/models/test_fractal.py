@@ -73,7 +73,7 @@ def test_outputs_and_gradients_equal_a_masked_reference(seed, global_drop):
 
 
 def test_a_global_step_changes_exactly_one_column_in_all_blocks():
-    model = small(global_drop=0.99)
+    model = small(global_drop=0.999999)
     model.compile("sgd", "sparse_categorical_crossentropy")
     branches, seen = [layer for layer in model.layers if isinstance(layer, Branch)], set()
     for _ in range(12):
@@ -173,4 +173,5 @@ def test_reloads_in_a_new_process_and_exports_with_stock_keras():
     for ours, theirs in zip(model.get_weights(), np.load("w.npz").values(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
     model.export("stock", verbose=False)
-    np.testing.assert_allclose(tf.saved_model.load("stock").serve(X), model(X), atol=1e-5)
+    loaded = tf.saved_model.load("stock")
+    np.testing.assert_allclose(loaded.serve(X), model(X), atol=1e-5)

@@ -116,13 +116,13 @@ def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
     scale.assign(1024)
     before = trainer.model.get_weights()[0]
     assert trainer.fit()
-    assert (float(scale), int(trainer.optimizer.iterations)) == (512, trainer.steps - 1)
+    assert (scale.numpy(), trainer.optimizer.iterations.numpy()) == (512, trainer.steps - 1)
     assert not np.array_equal(before, trainer.model.get_weights()[0])
     assert_identical_replicas(trainer)
 
 
 def test_evaluation_counts_every_image_once(trained):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = Devices.open(kf.Settings(strategy="mirrored")).strategy
     with strategy.scope():
         scorer = Scorer(trained.folder.load_model(), strategy=strategy)
     for count in (1, 3, scorer.batch_size + 1):
@@ -132,7 +132,7 @@ def test_evaluation_counts_every_image_once(trained):
 
 
 def test_a_checkpoint_resumes_on_another_number_of_devices(shapes):
-    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         kf.train("run", data=shapes, callbacks=[stop], **TINY)
     first = kf.Run("run").folder.read_history()
@@ -143,7 +143,7 @@ def test_a_checkpoint_resumes_on_another_number_of_devices(shapes):
 
 
 def test_stock_fit_works_under_a_strategy():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with Devices.open(kf.Settings(strategy="mirrored")).strategy.scope():
         model = kf.build("fractal", B=1, C=2, widths=(4,), input_shape=(4, 4, 3))
         model.compile("adam", "sparse_categorical_crossentropy")
     losses = model.fit(pixels(8, 4, 4, 3), np.zeros(8), batch_size=8, epochs=20, verbose=0).history["loss"]
@@ -157,7 +157,7 @@ data, index, phase = sys.argv[1:]
 settings = TINY | {"dropout": 0.2, "xla": True, "epochs": 3}
 if phase == "first":
     np.savez(f"update{index}", *fitted(data, frozen=True, batch_size=15, **SGD).model.get_weights())
-    stall = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(600))
+    stall = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: time.sleep(600))
     kf.train(f"run{index}", data=data, callbacks=[stall], **settings)
 else:
     keep = keras.callbacks.LambdaCallback(on_train_end=lambda _: np.savez(f"end{index}", *keep.model.get_weights()))

@@ -20,7 +20,7 @@ RANDOM = TINY | {"C": 3, "dropout": 0.2, "epochs": 4, "keep": "best", "checkpoin
 
 def at_step(step, action):
     steps = iter(range(1, 10**6))
-    return keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: next(steps) == step and action())
+    return keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: next(steps) == step and action())
 
 
 def test_a_run_leaves_its_folder_and_learns(trained):
