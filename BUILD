@@ -20,7 +20,14 @@ py_test(
         "tests/**/*.py",
         "tools/*.py",
     ]),
-    data = ["pyproject.toml"] + glob(["tests/formats/**"]),
+    data = glob([
+        "*.md",
+        "LICENSE",
+        "docs/**",
+        "pyproject.toml",
+        "saved_models/README.md",
+        "tests/formats/**",
+    ]),
     main = "tests/__main__.py",
     deps = [":library"],
 )

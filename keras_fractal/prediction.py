@@ -98,5 +98,5 @@ class Classifier:
 
 
 def _files(paths: Iterable[StrPath]) -> Iterator[str]:
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(path) for path in paths):
         yield from (list(find_images(path)) if os.path.isdir(path) else []) or [path]

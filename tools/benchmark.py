@@ -104,8 +104,12 @@ def through_signature(loaded: Any, signature: str, batches: list[tf.Tensor]) -> 
 def export(given: Flags) -> None:
     """The paper's FractalNet as a SavedModel."""
     with tempfile.TemporaryDirectory() as folder:
-        twins.fractal().export(f"{folder}/stock", verbose=False)
-        model = kf.build("fractal", seed=0)
+        stock, model = twins.fractal(), kf.build("fractal", seed=0)
+        # TensorFlow would drop the shifts of zero that only an untrained network has.
+        for weight in (*stock.weights, *model.weights):
+            if weight.ndim == 1:
+                weight.assign_add(np.random.default_rng(0).uniform(0.1, 0.2, weight.shape))
+        stock.export(f"{folder}/stock", verbose=False)
         paths = {"stock export": f"{folder}/stock"}
         paths |= {f"our {kind}": kf.export(model, f"{folder}/ours", precision=kind) for kind in ("float32", "bfloat16")}
         loaded = {name: tf.saved_model.load(str(path)) for name, path in paths.items()}

@@ -9,6 +9,7 @@ import asyncio
 import base64
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -84,7 +85,8 @@ def main() -> None:
             f"--model_base_path={base}",
             f"--rest_api_port={given.port}",
         ]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=quiet) as server:
             try:
                 assert server.stderr
                 if not (line := server.stderr.readline()).startswith("Serving"):

@@ -1,9 +1,8 @@
 """The papers' networks from stock Keras layers, as a reader of the papers would write them."""
 
 import keras
+from keras import KerasTensor as Tensor
 from keras import layers
-
-Tensor = keras.KerasTensor
 
 
 def _conv(x: Tensor, width: int, size: int = 3, stride: int = 1) -> Tensor:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from types import ModuleType
 from typing import NoReturn
 
 import keras_fractal
@@ -30,16 +31,24 @@ def main() -> NoReturn:
     sys.exit(dispatch(sys.argv[1:]))
 
 
-def _import_tensorflow_quietly() -> None:
-    """TensorFlow prints some notices before it reads its log level."""
+def _run(command: ModuleType, parsed: object) -> int:
+    # TensorFlow prints some notices before it reads its log level.
     saved = os.dup(2)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
     try:
-        importlib.import_module("tensorflow").get_logger().setLevel(logging.ERROR)
+        import tensorflow as tf
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+    tf.get_logger().setLevel(logging.ERROR)
+    try:
+        return command.run(parsed) or 0
+    except tf.errors.ResourceExhaustedError as error:
+        raise UsageError(
+            f"Out of disk space or memory: {error.message.strip().splitlines()[-1]}\n"
+            "Free some and run the command again, or start a new run with a smaller --batch_size."
+        ) from error
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -63,9 +72,7 @@ def dispatch(arguments: list[str]) -> int:
             if {"--help", "-h", "--helpfull", "--helpshort"} & set(rest):
                 print(f"{module.__doc__}\n{flags.describe(module.Flags)}")
             else:
-                parsed = flags.parse(module.Flags, rest)
-                _import_tensorflow_quietly()
-                return module.run(parsed) or 0
+                return _run(module, flags.parse(module.Flags, rest))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -28,7 +28,8 @@ class Flags(Settings):
 def run(flags: Flags) -> None:
     from keras_fractal.tuning.search import tune
 
-    arguments = flags.given() | {"search": re.findall(r"\w+", flags.search)}
+    arguments = flags.given()
+    arguments["search"] = re.findall(r"\w+", flags.search)
     ranges = dict(map(_range, arguments.pop("range", ())))
     rows = tune(ranges=ranges, **arguments)
     hidden = ("defaults", "memory_mb")

@@ -18,8 +18,8 @@ class Outcomes:
     """How every network did on a split. Row k - 1 is stage k, so the last is the full network.
 
     Attributes:
-        confidence: `[stages, images]`, the largest probability.
-        correct: `[stages, images]`, whether that was the right class.
+        confidence: `[stages, images]`, from 0 to 1.
+        correct: `[stages, images]`, whether the best class was the right one.
         multiply_adds: `[stages]`, the cost of one image.
     """
 

@@ -6,6 +6,7 @@ header fields that these need are read here with ordinary operations.
 
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 from keras_fractal.data.decoding import ORIENTATIONS, over_white
@@ -36,7 +37,7 @@ def _size(file: tf.Tensor) -> tf.Tensor:
 
 def _number(file: tf.Tensor, start: tf.Tensor | int, length: int, little: tf.Tensor | bool = True) -> tf.Tensor:
     digits = tf.io.decode_raw(_text(file, start, length)[None], "uint8", fixed_length=length)[0]
-    powers = tf.constant([256**i for i in range(length)], "int64")
+    powers = 256 ** np.arange(length)
     return tf.reduce_sum(tf.cast(digits, "int64") * tf.where(little, powers, powers[::-1]))
 
 
@@ -124,12 +125,14 @@ def _bmp(file: tf.Tensor) -> tf.Tensor:
     with tf.control_dependencies([tf.Assert(plain & (header >= 40), ["A compressed or 16-bit BMP is not read"])]):
         stride = (width * bits + 31) // 32 * 4
     rows = tf.reshape(tf.io.decode_raw(_text(file, start, stride * abs(height)), "uint8"), [abs(height), stride])
-    rows = tf.cond(height > 0, lambda: rows[::-1], lambda: rows)
+    rows = tf.cond(height > 0, lambda: tf.reverse(rows, [0]), lambda: rows)
 
     def indexed() -> tf.Tensor:
         palette = tf.io.decode_raw(_text(file, 14 + header, start - 14 - header)[None], "uint8", fixed_length=1024)
         indices = tf.cast(rows, "int32")[..., None] // 2 ** tf.range(8 - bits, -1, -bits) % 2**bits
-        return tf.gather(tf.reshape(palette, [256, 4])[:, 2::-1], tf.reshape(indices, [abs(height), -1])[:, :width])
+        return tf.gather(
+            tf.reverse(tf.reshape(palette, [256, 4])[:, :3], [1]), tf.reshape(indices, [abs(height), -1])[:, :width]
+        )
 
     def direct() -> tf.Tensor:
         pixels = tf.reshape(rows[:, : width * bits // 8], [abs(height), width, bits // 8])

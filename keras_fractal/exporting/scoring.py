@@ -18,6 +18,12 @@ def batch_for(shape: tuple[int, ...]) -> int:
     return int(np.clip(2**17 // (shape[0] * shape[1]), 8, 128))
 
 
+def confidence(probabilities: tf.Tensor) -> tf.Tensor:
+    """One minus the ratio of the two best classes. It tells hard images better than the best one alone."""
+    best = tf.math.top_k(probabilities, min(probabilities.shape[-1], 2)).values
+    return 1 - best[..., -1] / best[..., 0]
+
+
 class Scorer:
     """Runs every network of a model with the weights that it has at the time.
 
@@ -69,7 +75,7 @@ class Scorer:
         """How each network does on the images."""
         probabilities = self.probabilities(batches)
         costs = [cost(self.model, column).multiply_adds for column in self.networks]
-        return Outcomes(probabilities.max(2), probabilities.argmax(2) == labels, np.array(costs))
+        return Outcomes(confidence(probabilities).numpy(), probabilities.argmax(2) == labels, np.array(costs))
 
 
 def accuracies(correct: np.ndarray) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_fractal.exporting import codecs
 from keras_fractal.exporting.folding import infer
 from keras_fractal.exporting.manifest import Manifest
+from keras_fractal.exporting.scoring import confidence
 from keras_fractal.models.columns import column_numbers
 
 Outputs = dict[str, tf.Tensor]
@@ -63,7 +64,7 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
             rows.append(waiting)
             answers.append(probabilities)
             stages.append(tf.fill(tf.shape(waiting), tf.constant(stage, "int64")))
-            waiting = tf.boolean_mask(waiting, tf.reduce_max(probabilities, 1) < threshold)
+            waiting = tf.boolean_mask(waiting, confidence(probabilities) < threshold)
         return answer(tf.dynamic_stitch(rows, answers)) | {"stage": tf.dynamic_stitch(rows, stages)}
 
     return {

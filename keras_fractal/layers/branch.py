@@ -54,7 +54,7 @@ class Branch(Chain):
         weights = [weight for layer in self.steps for weight in layer.weights]
         return [(weights[i], twin) for i, twin in zip(self.tracked, self.alone, strict=True)]
 
-    def call(self, x: Tensor, live: Tensor = None, tracks: Tensor = None, training: bool = False) -> Tensor:
+    def call(self, x: Tensor, training: bool = False, live: Tensor = None, tracks: Tensor = None) -> Tensor:
         if not training:
             return run_layers(self.steps, x)
         # State passes through the condition as values: JAX and XLA replicas allow no update inside.

@@ -58,6 +58,16 @@ def is_small_cpu_map(x: Tensor) -> bool:
     return None not in (height, width) and height * width <= 16 and channels >= 64 and on_tensorflow_cpu()
 
 
+def patches(x: Tensor) -> Tensor:
+    """A row for each pixel of TensorFlow images, with its zero-padded 3x3 neighbourhood."""
+    import tensorflow as tf
+
+    height, width, channels = x.shape[1:]
+    taps = [(row + i) * (width + 2) + column + j for row, column, i, j in np.ndindex(height, width, 3, 3)]
+    padded = tf.reshape(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), [-1, (height + 2) * (width + 2), channels])
+    return tf.reshape(tf.gather(padded, taps, axis=1), [-1, 9 * channels])
+
+
 def convolve_small_map(x: Tensor, kernel: Tensor) -> Tensor:
     """A padded 3x3 convolution whose kernel gradient is one matrix product.
 
@@ -68,11 +78,7 @@ def convolve_small_map(x: Tensor, kernel: Tensor) -> Tensor:
     @tf.custom_gradient
     def convolve(x: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:
         def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
-            height, width, channels = x.shape[1:]
-            taps = [(y + i) * (width + 2) + x + j for y, x, i, j in np.ndindex(height, width, 3, 3)]
-            padded = tf.reshape(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), [-1, (height + 2) * (width + 2), channels])
-            patches = tf.reshape(tf.gather(padded, taps, axis=1), [-1, 9 * channels])
-            of_kernel = tf.matmul(patches, tf.reshape(upstream, [-1, kernel.shape[-1]]), transpose_a=True)
+            of_kernel = tf.matmul(patches(x), tf.reshape(upstream, [-1, kernel.shape[-1]]), transpose_a=True)
             of_input = tf.nn.conv2d_transpose(upstream, kernel, tf.shape(x), 1, "SAME")
             return of_input, tf.reshape(of_kernel, kernel.shape)
 

@@ -48,7 +48,8 @@ def configure(model: str, /, **arguments: Any) -> tuple[Fractal | ResNet, Ends]:
                 f"build({model!r}) has no argument `{name}`.{hint(name, own + shared)} "
                 f"Valid arguments: {', '.join([*own, *shared, 'weights'])}."
             )
-    ends = Ends(**{"name": model} | {name: arguments.pop(name) for name in shared if name in arguments})
+    arguments.setdefault("name", model)
+    ends = Ends(**{name: arguments.pop(name) for name in shared if name in arguments})
     return FAMILIES[family](**preset | arguments), ends
 
 

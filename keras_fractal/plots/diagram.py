@@ -52,7 +52,7 @@ def _block(axes: Axes, top: float, units: np.ndarray, live: np.ndarray, pool_fir
         axes.add_patch(Rectangle((left - 0.33, y - height / 2), right - left + 0.66, height, color=colour, zorder=3))
 
     for row in range(rows):
-        ending = np.flatnonzero(units[row])
+        ending = np.flatnonzero(units[row]).tolist()
         last = row + 1 == rows
         y = top + row + (1.4 if last and pools and pool_first else 1)
         for column in ending:

@@ -70,7 +70,7 @@ class Muon(keras.optimizers.Optimizer):
             old = [ops.convert_to_tensor(variable), ops.convert_to_tensor(momentum.value)]
             # A live kernel has some gradient on its centre tap.
             live = ops.any(gradient[variable.shape[0] // 2, variable.shape[1] // 2] != 0)
-            new = ops.cond(live, lambda: self._move_kernel(*old, gradient, learning_rate), lambda: old)
+            new = ops.cond(live, lambda: self._move_kernel(old[0], old[1], gradient, learning_rate), lambda: old)
             self.assign(variable, new[0])
             self.assign(momentum, new[1])
             return

@@ -147,7 +147,7 @@ def _score(trainer: Trainer) -> dict[str, Outcomes]:
     logger.info("Recomputing the batch-norm statistics, and scoring.")
     trainer.finish()
     splits, devices = trainer.dataset.held_out, trainer.devices
-    outcomes = {}
+    outcomes: dict[str, Outcomes] = {}
     for name in [name for name in ("validation", "test") if name in splits]:
         scorer = trainer.scorer
         if name == "test" or "test" not in splits:

@@ -96,7 +96,8 @@ def test_a_file_gets_one_answer_from_predict_and_serve_bytes(trained, exported):
     ("name", "arguments"),
     [
         ("fractal", {"B": 2, "C": 3, "widths": ((8, 4, 4), 8), "stem": "pool"}),
-        ("fractal", {"B": 1, "C": 2, "widths": (4,), "unit": kf.ResidualUnit, "dropout": 0.1}),
+        ("fractal", {"B": 1, "C": 2, "widths": (4,), "unit": kf.ResidualUnit, "dropout": 0.1, "stem": "pool"}),
+        ("fractal", {"B": 4, "C": 1, "widths": 4}),
         ("resnet", {"depth": 8, "shortcut_scale": 0.5}),
         ("resnet", {"depth": 11, "version": 2, "widths": (4, 4, 8)}),
         ("resnet18", {"widths": (4, 4, 8, 8)}),
@@ -104,6 +105,8 @@ def test_a_file_gets_one_answer_from_predict_and_serve_bytes(trained, exported):
 )
 def test_folding_equals_the_model(name, arguments):
     model, images = perturb(kf.build(name, input_shape=(15, 15, 3), **arguments)), pixels(3, 15, 15, 3)
+    if "stem" in arguments and arguments["C"] == 2:
+        model.get_layer("stem").steps[2].gamma.assign(-np.ones(4))  # Pooling cannot move past a falling function.
     for column in [None, *column_numbers(model)]:
         expected = with_column(model, images.astype("float32"), column)
         np.testing.assert_allclose(infer(model, images, column, frozen=True), expected, atol=1e-5)
@@ -128,10 +131,11 @@ def test_an_export_is_lean_and_a_column_is_small():
 def test_anytime_passes_on_only_unsure_images(trained):
     images = pixels(40, 12, 12, 3)
     first, full = (with_column(trained.model, images.astype("float32"), column).numpy() for column in (1, None))
-    threshold = float(np.median(first.max(1)))
+    lead = 1 - np.sort(first)[:, -2] / first.max(1)
+    threshold = float(np.median(lead))
     manifest = Manifest(CLASSES, trained.view, cascade=cascade.Cascade((1, 3), (threshold,)))
     outputs = signatures.make_signatures(trained.model, manifest)["anytime"](images)
-    sure = first.max(1) >= threshold
+    sure = lead >= threshold
     np.testing.assert_array_equal(outputs["stage"], np.where(sure, 1, 3))
     np.testing.assert_allclose(outputs["probabilities"], np.where(sure[:, None], first, full), atol=1e-5)
 

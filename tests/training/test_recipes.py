@@ -64,7 +64,9 @@ def test_muon_takes_an_orthogonal_step_and_leaves_a_dead_kernel_alone():
     start, gradient = rng.normal(size=(2, 3, 3, 4, 4)).astype("float32")
     start *= 2 / np.linalg.norm(start)
     live, dead = keras.Variable(start), keras.Variable(start * 3)
-    Muon(0.1).apply([keras.ops.convert_to_tensor(g, "float32") for g in (gradient * [1, 2, 4, 8], 0 * gradient)], [live, dead])
+    Muon(0.1).apply(
+        [keras.ops.convert_to_tensor(g, "float32") for g in (gradient * [1, 2, 4, 8], 0 * gradient)], [live, dead]
+    )
     step = (start - live.numpy()).reshape(-1, 4) / 0.1
     np.testing.assert_allclose(np.linalg.svd(step, compute_uv=False), 1, atol=0.35)
     assert np.vdot(step, gradient) > 0
