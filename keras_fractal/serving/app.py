@@ -86,9 +86,9 @@ class Server:
         servable, body = self._find(request), await request.read()
         if self._queued >= self.max_queue:
             raise web.HTTPServiceUnavailable(text=f"The queue is full, at {self.max_queue} requests. Try again.")
-        parsed = Request.parse(body, servable.inputs, servable.shape[2])
         self._queued += 1
         try:
+            parsed = await asyncio.to_thread(Request.parse, body, servable.inputs, servable.view)
             return web.json_response(parsed.reply(await self._batcher.submit(servable, parsed)))
         finally:
             self._queued -= 1

@@ -2,11 +2,10 @@
 
 import asyncio
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fractal.errors import UsageError
 from keras_fractal.serving.protocol import Request
 from keras_fractal.serving.servable import Servable
 
@@ -30,6 +29,7 @@ class Batcher:
     def __init__(self) -> None:
         self._waiting: list[_Job] = []
         self._arrival = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1)
 
     async def submit(self, servable: Servable, request: Request) -> Outputs:
         """The outputs for one request."""
@@ -59,16 +59,12 @@ class Batcher:
     async def _run(self, jobs: list[_Job]) -> None:
         batches = [job.request.batch for job in jobs]
         try:
-            outputs = await asyncio.to_thread(jobs[0].servable.run, jobs[0].request.signature, np.concatenate(batches))
+            work = jobs[0].servable.run, jobs[0].request.signature, np.concatenate(batches)
+            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, *work)
         except Exception as error:
-            if len(jobs) > 1:
-                # One damaged file fails its whole batch. Alone, each other request succeeds.
-                for job in jobs:
-                    await self._run([job])
-            elif not jobs[0].result.done():
-                damaged = isinstance(error, tf.errors.InvalidArgumentError)
-                refusal = UsageError("An image cannot be decoded: it is damaged, or of a rare kind. Save it again.")
-                jobs[0].result.set_exception(refusal if damaged else error)
+            for job in jobs:
+                if not job.result.done():
+                    job.result.set_exception(error)
             return
         edges = np.cumsum([0, *map(len, batches)])
         for job, start, end in zip(jobs, edges, edges[1:], strict=False):

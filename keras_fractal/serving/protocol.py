@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fractal.data.decoding import open_image
+from keras_fractal.data.decoding import open_image, read_image
+from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice
 from keras_fractal.exporting.codecs import FORMATS
 
@@ -21,8 +22,8 @@ class Request:
     """A checked request.
 
     Attributes:
-        signature: The signature's name.
-        batch: uint8 images, or the content of files in an array of objects.
+        signature: The name of the signature to run.
+        batch: uint8 images.
         by_row: Whether it came as `instances`, and so wants `predictions`.
     """
 
@@ -31,8 +32,12 @@ class Request:
     by_row: bool
 
     @classmethod
-    def parse(cls, body: bytes, inputs: Mapping[str, str], channels: int) -> "Request":
-        """Reads a body, given the name of each signature's input and the model's channels."""
+    def parse(cls, body: bytes, inputs: Mapping[str, str], view: View) -> "Request":
+        """Reads a body, given the name of each signature's input and the model's view.
+
+        Files are decoded here, to the pixels that `serve_bytes` would find. So a damaged one never
+        reaches a batch, and the others can share theirs with any request.
+        """
         try:
             content = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -46,7 +51,9 @@ class Request:
         if not isinstance(rows, list) or not 0 < len(rows) <= MAX_IMAGES:
             raise UsageError(f"A request holds a list of 1 to {MAX_IMAGES} images.")
         rows = [_unwrap(row, name) for row in rows] if by_row else rows
-        return cls(signature, _files(rows) if name == "image_bytes" else _pixels(rows, channels), by_row)
+        if signature == "serve_bytes":
+            return cls("serving_default", np.stack([view.of_array(read_image(file)) for file in _files(rows)]), by_row)
+        return cls(signature, _pixels(rows, view.shape[2]), by_row)
 
     def reply(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The signature's outputs, by row or by column as the request came."""
@@ -79,7 +86,7 @@ def _pixels(rows: list[Any], channels: int) -> np.ndarray:
         raise rule from error
 
 
-def _files(rows: list[Any]) -> np.ndarray:
+def _files(rows: list[Any]) -> list[bytes]:
     try:
         files = [base64.b64decode(row["b64"].replace("-", "+").replace("_", "/")) for row in rows]
     except (TypeError, KeyError, ValueError, AttributeError) as error:
@@ -87,8 +94,7 @@ def _files(rows: list[Any]) -> np.ndarray:
     pixels = 0
     for file in files:
         with open_image(file, FORMATS) as image:
-            # TensorFlow decodes every frame of a WebP.
-            pixels += image.width * image.height * (getattr(image, "n_frames", 1) if image.format == "WEBP" else 1)
+            pixels += image.width * image.height
     if pixels > MAX_PIXELS:
         raise UsageError(f"The images have {pixels:,} pixels. The limit for one request is {MAX_PIXELS:,}.")
-    return np.array(files, object)
+    return files

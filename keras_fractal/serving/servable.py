@@ -10,7 +10,6 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.exporting.scoring import batch_for
-from keras_fractal.exporting.warmup import request_for
 
 
 class Servable:
@@ -18,15 +17,15 @@ class Servable:
 
     Attributes:
         number: The version.
-        shape: The model's height, width and channels.
+        view: How images are brought to the model's shape.
         max_batch: The most images that run at once.
         inputs: The name of each signature's input.
         signature_defs: The signatures, as TensorFlow Serving's metadata shows them.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.number, self.shape = int(folder.name), Manifest.read(folder).view.shape
-        self.max_batch = batch_for(self.shape)
+        self.number, self.view = int(folder.name), Manifest.read(folder).view
+        self.max_batch = batch_for(self.view.shape)
         self._loaded = tf.saved_model.load(str(folder))
         definitions = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].signature_def
         self.signature_defs: dict[str, Any] = {
@@ -34,13 +33,13 @@ class Servable:
             for name, definition in definitions.items()
         }
         self.inputs = {name: next(iter(definitions[name].inputs)) for name in sorted(self._loaded.signatures)}
-        for name, signature in self._loaded.signatures.items():
-            signature(**request_for(name, np.zeros((1, *self.shape), "uint8")))
+        for name in set(self.inputs) - {"serve_bytes"}:
+            self.run(name, np.zeros((1, *self.view.shape), "uint8"))
 
     def run(self, signature: str, batch: np.ndarray) -> dict[str, np.ndarray]:
         """The outputs of a signature, for a batch of any length."""
-        function, name = self._loaded.signatures[signature], self.inputs[signature]
+        function = self._loaded.signatures[signature]
         parts = [
-            function(**{name: tf.constant(batch[i : i + self.max_batch])}) for i in range(0, len(batch), self.max_batch)
+            function(images=tf.constant(batch[i : i + self.max_batch])) for i in range(0, len(batch), self.max_batch)
         ]
         return {output: np.concatenate([part[output].numpy() for part in parts]) for output in sorted(parts[0])}

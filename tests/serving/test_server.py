@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Listener
 
@@ -68,7 +69,7 @@ def test_it_listens_on_loopback_by_default():
     assert Flags.host == "127.0.0.1"
 
 
-def test_the_rest_api(server, trained):
+def test_the_rest_api(server, trained, exported):
     expected = trained.model(IMAGES[:2]).numpy()
 
     async def conversation(ask):
@@ -85,7 +86,13 @@ def test_the_rest_api(server, trained):
             outputs = (await ask(f"/v1/models/pets/versions/{version}:predict", {"inputs": inputs}))[1]["outputs"]
             assert outputs["label"] == [CLASSES[i] for i in expected.argmax(1)]
         assert "stage" in (await ask(PREDICT, {"inputs": rows, "signature_name": "anytime"}))[1]["outputs"]
-        assert len((await ask(PREDICT, files(*[SAMPLES["BMP"][0]] * 150)))[1]["predictions"]) == 150
+        contents = [content for name, (content, _) in SAMPLES.items() if "TIFF" not in name] * 3
+        graph = tf.saved_model.load(str(exported))
+        np.testing.assert_allclose(
+            [row["probabilities"] for row in (await ask(PREDICT, files(*contents)))[1]["predictions"]],
+            graph.signatures["serve_bytes"](image_bytes=tf.constant(contents))["probabilities"],
+            atol=1e-4,
+        )
         for path in ("/v1/models/other", "/v1/models/pets/versions/99", "/"):
             status, reply = await ask(path)
             assert (status, list(reply)) == (404, ["error"])
