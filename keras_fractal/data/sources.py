@@ -1,20 +1,17 @@
 """The three sources of labelled images: a folder, tensorflow-datasets and the bundled digits."""
 
-import contextlib
 import dataclasses
 import hashlib
 import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from keras_fractal.data import folder
+from keras_fractal.data import folder, tfds_sets
 from keras_fractal.data.decoding import read_image
-from keras_fractal.data.store import Store
-from keras_fractal.errors import UsageError, hint
+from keras_fractal.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +67,8 @@ def open_source(data: str, archives: str | None = None, train_split: str = "trai
         raise UsageError(f"{data} is a file. `data` takes a folder with a subfolder for each class; unpack an archive.")
     if not re.fullmatch(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?", data):
         raise UsageError(f"The folder {data!r} does not exist.")
-    return _tfds(data, archives, train_split)
+    class_names, store, labels, splits = tfds_sets.read(data, archives, train_split)
+    return Source(data, class_names, labels, splits, lambda i, n: read_image(store[i], n))
 
 
 def _folder(root: Path) -> Source:
@@ -96,49 +94,3 @@ def _digits() -> Source:
     digits = load_digits()
     images = np.round(digits.images[..., None] * 255 / 16).astype("uint8")
     return Source("digits", list("0123456789"), digits.target, {"all": np.arange(len(images))}, lambda i, n: images[i])
-
-
-def _tfds(name: str, archives: str | None, train_split: str) -> Source:
-    import requests
-    import tensorflow_datasets as tfds
-
-    known = tfds.list_builders(with_community_datasets=False)
-    if re.split("[/:]", name)[0] not in known:
-        raise UsageError(
-            f"{name!r} is neither a folder nor a tensorflow-datasets name.{hint(name, [*known, 'digits'])}"
-        )
-    if archives and not Path(archives).expanduser().is_dir():
-        raise UsageError(f"The folder of archives {archives!r} does not exist.")
-    try:
-        builder = tfds.builder(name)
-    except (ValueError, AssertionError, tfds.core.DatasetNotFoundError) as error:
-        raise UsageError(f"tensorflow-datasets cannot open {name!r}: {str(error).splitlines()[0]}") from error
-    features = dict(builder.info.features.items())
-    if not (isinstance(features.get("image"), tfds.features.Image) and hasattr(features.get("label"), "names")):
-        raise UsageError(f"{name} is not an image classification set: it needs the features `image` and `label`.")
-    config = tfds.download.DownloadConfig(manual_dir=archives and os.path.expanduser(archives), try_download_gcs=False)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            builder.download_and_prepare(download_config=config)
-    except (requests.RequestException, tfds.download.DownloadError, AssertionError) as error:
-        raise UsageError(
-            f"Could not download {name} ({type(error).__name__}). "
-            "Check the network, or put its archives in a folder and pass that as `archives`."
-        ) from error
-
-    store, labels, splits = Store(), [], {}
-    wanted = {"train": train_split} | {split: split for split in ("validation", "test") if split in builder.info.splits}
-    for split, request in wanted.items():
-        start = len(store)
-        try:
-            records = builder.as_dataset(request, decoders={"image": tfds.decode.SkipDecoding()})
-        except (ValueError, AssertionError) as error:
-            raise UsageError(f"{name} has the splits {', '.join(builder.info.splits)}, not {request!r}.") from error
-        for batch in records.map(lambda record: (record["image"], record["label"])).batch(256).as_numpy_iterator():
-            for image, label in zip(*batch, strict=True):
-                if label >= 0:  # Some test splits hide their labels.
-                    store.append(image)
-                    labels.append(label)
-        if len(store) > start:
-            splits[split] = np.arange(start, len(store))
-    return Source(name, features["label"].names, np.array(labels), splits, lambda i, n: read_image(store[i], n))

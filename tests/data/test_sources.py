@@ -1,3 +1,4 @@
+import gzip
 import os
 import tracemalloc
 import unicodedata
@@ -107,30 +108,18 @@ def test_memory_stays_flat_at_ten_times_the_photographs(tmp_path):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-def test_tensorflow_datasets_with_hidden_test_labels(tmp_path, monkeypatch):
-    import tensorflow_datasets as tfds
+def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, monkeypatch):
+    from tensorflow_datasets.image_classification import mnist
 
-    class Doodles(tfds.core.GeneratorBasedBuilder):
-        VERSION = "1.0.0"
-        MANUAL_DOWNLOAD_INSTRUCTIONS = "Draw them."
-
-        def __init__(self):
-            super().__init__(data_dir=tmp_path)
-
-        def _info(self):
-            features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=["up", "down"])}
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
-
-        def _split_generators(self, manager):
-            assert manager.manual_dir.name == "archives"
-            return {"train": self._generate_examples([0, 1] * 5), "test": self._generate_examples([-1])}
-
-        def _generate_examples(self, labels):
-            for i, label in enumerate(labels):
-                yield i, {"image": np.full((4, 4, 3), 100 + label, "uint8"), "label": label}
-
-    (tmp_path / "archives").mkdir()
-    (tmp_path / "archives/a").touch()
-    source = open_source("doodles", "archives")
-    assert (source.class_names, list(source.splits)) == (["up", "down"], ["train"])
-    assert [source.read(i, None).max() - 100 for i in range(10)] == source.labels.tolist()
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "prepared"))
+    for prefix, split, count in (("train", "TRAIN", 20), ("t10k", "TEST", 10)):
+        monkeypatch.setattr(mnist, f"_{split}_EXAMPLES", count)
+        labels = np.arange(count, dtype="uint8") % 10
+        (tmp_path / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+        images = bytes(16) + np.repeat(labels + 100, 28 * 28).tobytes()
+        (tmp_path / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    source = open_source("fashion_mnist", str(tmp_path))
+    assert (source.class_names[1], source.survives_mirroring()) == ("Trouser", True)
+    assert {name: len(indices) for name, indices in source.splits.items()} == {"train": 20, "test": 10}
+    assert [source.read(i, None).max() - 100 for i in range(30)] == source.labels.tolist()
+    assert not (tmp_path / "prepared/fashion_mnist").exists()
