@@ -23,6 +23,7 @@ def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("keras_fractal")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -45,5 +45,5 @@ def run(flags: Flags) -> int:
             print(json.dumps(result))
         else:
             classes = [f"{entry['label']}\t{entry['probability']:.3f}" for entry in result.get("top_k", [result])]
-            print(result["path"].encode(errors="backslashreplace").decode(), *classes, sep="\t")
+            print(result["path"], *classes, sep="\t")
     return int(failed)

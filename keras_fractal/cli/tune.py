@@ -14,6 +14,7 @@ from keras_fractal.training.settings import Settings, setting
 @dataclasses.dataclass(frozen=True)
 class Flags(Settings):
     run_dir: str | None = setting("The search's folder. Default: runs/<data>-<model>-search.")
+    export_dir: str | None = setting("Goes into best.flags, for `train`. A search exports nothing.")
     tuner: str = setting("The strategy.", "hyperband", choices=("hyperband", "bayesian", "random"))
     max_trials: int | None = setting("Default: 20, or all of Hyperband's brackets.", range=(1,))
     column: int | None = setting("Score and limit this column, in place of the full network.", range=(1,))

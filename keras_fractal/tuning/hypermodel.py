@@ -1,8 +1,9 @@
 """The `HyperModel` that any KerasTuner tuner can search."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -26,6 +27,16 @@ FAILURES = ("over the limit", "diverged", "out of memory", "impossible")
 
 class Failure(keras_tuner.errors.FailedTrialError):
     """A trial without a score. Its argument is one of `FAILURES`."""
+
+
+@contextlib.contextmanager
+def _failing(kind: type[Exception], reason: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise Failure(reason) from error
+    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+        raise Failure("out of memory") from error
 
 
 class HyperModel(keras_tuner.HyperModel):
@@ -80,11 +91,8 @@ class HyperModel(keras_tuner.HyperModel):
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """The candidate, untrained."""
         settings, dataset = self.space.settings(hp), self.dataset
-        try:
-            with self.devices.strategy.scope():
-                return build_model(settings, dataset)
-        except UsageError as error:
-            raise Failure("impossible") from error
+        with _failing(UsageError, "impossible"), self.devices.strategy.scope():
+            return build_model(settings, dataset)
 
     def fit(
         self,
@@ -107,16 +115,12 @@ class HyperModel(keras_tuner.HyperModel):
             model.set_weights(self.build(hp).get_weights())
         # KerasTuner's checkpoint should hold the weights that earn the score, so it hears only of the end.
         savers = [callback for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"]
-        try:
+        split = self.dataset.held_out["validation"]
+        with _failing(Diverged, "diverged"):
             trainer = Trainer(model, self.space.settings(hp), self.dataset, self.devices)
             trainer.fit([callback for callback in callbacks if callback not in savers])
             trainer.finish()
-        except Diverged as error:
-            raise Failure("diverged") from error
-        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            raise Failure("out of memory") from error
-        split = self.dataset.held_out["validation"]
-        outcomes = trainer.scorer.outcomes(split.batches(trainer.scorer.batch_size), split.labels)
+            outcomes = trainer.scorer.outcomes(split.batches(trainer.scorer.batch_size), split.labels)
         set_precision(model, "float32")
         results = {"val_accuracy": float(outcomes.correct[(self.column or 0) - 1].mean()), **size}
         keras.callbacks.CallbackList(savers, model=model).on_epoch_end(len(trainer.history) - 1, results)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_fractal.errors import UsageError
-from keras_fractal.files import replacing
+from keras_fractal.files import StrPath, replacing
 from keras_fractal.plots.tradeoff import plot_trials
 from keras_fractal.training.settings import Settings
 from keras_fractal.tuning.hypermodel import FAILURES
@@ -26,7 +26,9 @@ def describe_trial(trial: Any, space: Space) -> dict[str, Any]:
     return row | {"defaults": int(trial.trial_id) == 0}
 
 
-def write_results(folder: Path, trials: Iterable[Any], space: Space) -> list[dict[str, Any]]:
+def write_results(
+    folder: Path, trials: Iterable[Any], space: Space, export_dir: StrPath | None
+) -> list[dict[str, Any]]:
     """Writes trials.csv, trials.png and best.flags, and returns the rows, best first."""
     trials = {trial.trial_id: trial for trial in trials if trial.status == "COMPLETED"}
     rows = [describe_trial(trial, space) for trial in trials.values()]
@@ -42,15 +44,16 @@ def write_results(folder: Path, trials: Iterable[Any], space: Space) -> list[dic
         raise UsageError(f"No trial has a score; {folder / 'trials.csv'} says why. Change the limits or the ranges.")
     plot_trials(scored, folder / "trials.png")
     with replacing(folder / "best.flags") as partial:
-        partial.write_text(as_flags(space.settings(trials[scored[0]["trial"]].hyperparameters)), "utf-8")
+        best = space.settings(trials[scored[0]["trial"]].hyperparameters).given()
+        partial.write_text(_as_flags(best | {"export_dir": export_dir and str(export_dir)}), "utf-8")
     return rows
 
 
-def as_flags(settings: Settings) -> str:
+def _as_flags(values: dict[str, Any]) -> str:
     """A flag file with every setting that is not at its default."""
     lines = []
-    for name, value in settings.given().items():
-        if value != getattr(Settings, name):
+    for name, value in values.items():
+        if value != getattr(Settings, name, None):
             text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             if isinstance(value, tuple) and len(value) > 1:
                 text = text[1:-1]

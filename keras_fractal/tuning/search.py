@@ -29,7 +29,11 @@ SEARCH = "search.json"
 
 
 def tune(
-    run_dir: StrPath | None = None, tuner: str = "hyperband", max_trials: int | None = None, **arguments: Any
+    run_dir: StrPath | None = None,
+    tuner: str = "hyperband",
+    max_trials: int | None = None,
+    export_dir: StrPath | None = None,
+    **arguments: Any,
 ) -> list[dict[str, Any]]:
     """Searches, or resumes a search, and returns the table of trials, best first. A worker returns no rows.
 
@@ -37,6 +41,7 @@ def tune(
         run_dir: The search's folder; by default runs/<data>-<model>-search.
         tuner: "hyperband", "bayesian" or "random".
         max_trials: By default 20, or all of Hyperband's brackets. A resumed search may raise it.
+        export_dir: Goes into best.flags. A search exports nothing.
         **arguments: Those of `HyperModel`.
     """
     check_choice("tuner", tuner, TUNERS)
@@ -72,7 +77,7 @@ def tune(
         runner.search()
         if worker:
             return []
-        rows = write_results(folder, oracle.trials.values(), space)
+        rows = write_results(folder, oracle.trials.values(), space, export_dir)
         logger.info("Train the best with: keras-fractal train --flagfile=%s", folder / "best.flags")
         return rows
 
