@@ -61,11 +61,12 @@ def frontier(validation: Outcomes) -> list[tuple[Cascade, float]]:
     trials = []
     for cascade in _candidates(validation):
         correct, cost = cascade.simulate(validation)
-        loss = (np.sum(full - correct) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
+        # A gain on these images may be luck, so it earns no room.
+        loss = (max(np.sum(full - correct), 0) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
         trials.append((cost, 0.0 if cascade.stages == (len(validation.correct),) else float(loss), cascade))
     best: list[tuple[Cascade, float]] = []
     for _, loss, cascade in sorted(trials, key=lambda trial: trial[:2]):
-        if not best or best[-1][1] > max(loss, 0):
+        if not best or best[-1][1] > loss:
             best.append((cascade, loss))
     return best
 

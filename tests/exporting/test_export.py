@@ -147,7 +147,7 @@ def test_the_cascade_is_the_cheapest_within_tolerance_and_pays_for_every_stage()
     correct, cost = chosen.simulate(outcomes)
     assert (chosen.stages, correct.mean(), cost) == ((1, 2), 1, pytest.approx(10 + 0.3 * 100))
     assert cascade.fit(outcomes, 0.5).stages == (1,)
-    few = cascade.Outcomes(confidence[:, :20], np.ones((2, 20), bool), outcomes.multiply_adds)
+    few = cascade.Outcomes(confidence[:, :20], np.arange(20) > [[-1], [1]], outcomes.multiply_adds)
     assert cascade.fit(few, 0.005).stages == (2,)
 
 
