@@ -45,7 +45,12 @@ def plot_trials(trials: Sequence[Mapping[str, Any]], path: Path) -> None:
         for trial in trials:
             if trial["frontier"] or trial["defaults"]:
                 name = "defaults" if trial["defaults"] else trial["trial"]
-                axes.annotate(name, (trial["multiply_adds"], trial["accuracy"]), (5, 5), textcoords="offset points")
+                axes.annotate(
+                    name,
+                    (trial["multiply_adds"], trial["accuracy"]),
+                    (5, -14) if trial["defaults"] else (5, 5),
+                    textcoords="offset points",
+                )
         _label(axes, "Multiply-adds for an image", "Validation accuracy")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import keras_tuner
 import tensorflow as tf
+from tensorflow.python.framework import ops as tf_ops
 
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.errors import UsageError, check_range
@@ -37,6 +38,19 @@ def _failing(kind: type[Exception], reason: str) -> Iterator[None]:
         raise Failure(reason) from error
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise Failure("out of memory") from error
+
+
+@contextlib.contextmanager
+def _forgetting_gradients() -> Iterator[None]:
+    """TensorFlow registers each traced `custom_gradient` for good, and with it a trial's graph and weights."""
+    registry = tf_ops._gradient_registry._registry
+    before = set(registry)
+    try:
+        yield
+    finally:
+        for name in set(registry) - before:
+            if name.startswith("CustomGradient-"):
+                del registry[name]
 
 
 class HyperModel(keras_tuner.HyperModel):
@@ -116,7 +130,7 @@ class HyperModel(keras_tuner.HyperModel):
         # KerasTuner's checkpoint should hold the weights that earn the score, so it hears only of the end.
         savers = [callback for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"]
         split = self.dataset.held_out["validation"]
-        with _failing(Diverged, "diverged"):
+        with _failing(Diverged, "diverged"), _forgetting_gradients():
             trainer = Trainer(model, self.space.settings(hp), self.dataset, self.devices)
             trainer.fit([callback for callback in callbacks if callback not in savers])
             trainer.finish()

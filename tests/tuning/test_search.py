@@ -1,6 +1,7 @@
 import csv
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import keras_tuner
@@ -27,8 +28,13 @@ def test_random_search_starts_with_the_defaults_and_best_flags_rebuild_the_best(
     monkeypatch.setattr(
         Split, "__init__", lambda self, source, name, *rest: splits.append(name) or decode(self, source, name, *rest)
     )
+    models, build = [], kf.HyperModel.build
+    monkeypatch.setattr(
+        kf.HyperModel, "build", lambda *given: models.append(weakref.ref(model := build(*given))) or model
+    )
     rows = kf.tune("search", "random", 3, data=shapes, column=2, local_drop=0.3, **QUICK | {"C": 2})
     assert splits == ["train", "validation"]
+    assert all(model() is None for model in models)
     first = table("search")[0]
     assert (first["defaults"], first["learning_rate"], first["widths"]) == ("True", "0.06", "(32,)")
     assert "local_drop" not in first
