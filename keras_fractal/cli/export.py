@@ -13,7 +13,9 @@ class Flags(Checked):
     run_dir: str = setting("The run folder.", required=True)
     export_dir: str | None = setting("Where the versions go. Default: saved_models/<run name>.")
     precision: str = setting("bfloat16 is faster on CPUs that have it.", "float32", choices=("float32", "bfloat16"))
-    column: int | None = setting("Export this column alone, as a small model.")
+    column: int | None = setting(
+        "Export this column alone, as a small model, by default to saved_models/<run name>_column<N>."
+    )
     tolerance: float = setting("The accuracy that the anytime signature may lose, as a fraction.", 0.005)
 
 

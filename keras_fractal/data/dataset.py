@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # Random crops come from a copy whose short side is at most this many times the model's.
 CROP_HEADROOM = 2
 # A copy with more pixels than this is kept as a JPEG.
-MAX_RAW_PIXELS = 160 * 160
+MAX_RAW_PIXELS = 96 * 96
 
 
 class Split:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,8 @@ from keras_fractal.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation"), "validation")
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 # With formats that are not read: such a file is reported, where a text file is passed over.
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
@@ -44,6 +46,14 @@ def scan(root: Path) -> dict[str, Classes]:
         Path(path).parent.parent == root for path in folders[named[0]]
     )
     if not named or beside_classes:
+        nested = [name for name, paths in folders.items() if all(Path(path).parent.parent != root for path in paths)]
+        if (
+            len(
+                suspects := [name for name in nested if re.search(r"(?<![a-z])(train|test|val)(?![a-z])", name.lower())]
+            )
+            > 1
+        ):
+            raise UsageError(f"{', '.join(suspects)} in {root} look like splits. Name them train, val and test.")
         return {"all": folders}
     if others := [name for name in folders if name not in named]:
         raise UsageError(
@@ -75,6 +85,8 @@ def _classes(folder: Path) -> Classes:
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in CLUTTER]
+    # A run folder's plots are not data.
+    visible = [entry for entry in visible if not (entry.is_dir() and os.path.exists(os.path.join(entry, ".lock")))]
     return sorted(visible, key=lambda entry: entry.name)
 
 

@@ -1,7 +1,9 @@
 """Divides a source into training, validation and test images."""
 
 import dataclasses
+import hashlib
 import logging
+import os
 
 import numpy as np
 
@@ -31,11 +33,13 @@ def divide(source: Source, val_fraction: float, test_fraction: float, limit: int
     _check_classes(source, splits["train"])
     total = len(splits["train"])
     wanted = {"test": test_fraction if len(splits) == 1 else 0, "validation": val_fraction}
+    # With the test images chosen by name, they stay out of training when the folder grows.
+    names = [path.removeprefix(source.name) for path in source.paths] if len(splits) == 1 else []
     for name, fraction in wanted.items():
         if name not in splits and fraction:
-            splits["train"], splits[name] = _draw(splits["train"], source.labels, fraction * total, spare=1)
+            splits["train"], splits[name] = _draw(_shuffle(splits["train"], names), source.labels, fraction * total, 1)
     if limit and limit < len(splits["train"]):
-        splits["train"] = _draw(splits["train"], source.labels, limit, spare=0)[1]
+        splits["train"] = _draw(_shuffle(splits["train"], names), source.labels, limit, 0)[1]
     return dataclasses.replace(source, splits={name: indices for name, indices in splits.items() if len(indices)})
 
 
@@ -44,17 +48,22 @@ def default_fraction(source: Source) -> float:
     return min(0.1, round(MAX_HELD_OUT / len(source.splits.get("train", source.labels)), 6))
 
 
-def _draw(indices: np.ndarray, labels: np.ndarray, count: float, spare: int) -> tuple[np.ndarray, np.ndarray]:
-    """Draws about `count` images, at least one of each class, but leaves each class `spare`."""
+def _shuffle(indices: np.ndarray, names: list[str]) -> np.ndarray:
+    if names:
+        return np.array(sorted(indices, key=lambda i: hashlib.sha256(os.fsencode(names[i])).digest()))
     # NumPy never changes the stream of RandomState, as it may that of Generator.
-    shuffled = np.random.RandomState(0).permutation(indices)
+    return np.random.RandomState(0).permutation(indices)
+
+
+def _draw(shuffled: np.ndarray, labels: np.ndarray, count: float, spare: int) -> tuple[np.ndarray, np.ndarray]:
+    """Draws about `count` images, at least one of each class, but leaves each class `spare`."""
     of_class = labels[shuffled]
     drawn = []
     for label in np.unique(of_class):
         members = shuffled[of_class == label]
-        drawn.append(members[: min(max(round(count * len(members) / len(indices)), 1), len(members) - spare)])
+        drawn.append(members[: min(max(round(count * len(members) / len(shuffled)), 1), len(members) - spare)])
     chosen = np.sort(np.concatenate(drawn))
-    return np.setdiff1d(indices, chosen), chosen
+    return np.setdiff1d(shuffled, chosen), chosen
 
 
 def _check_classes(source: Source, train: np.ndarray) -> None:

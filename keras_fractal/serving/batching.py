@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,8 +60,8 @@ class Batcher:
     async def _run(self, jobs: list[_Job]) -> None:
         batches = [job.request.batch for job in jobs]
         try:
-            work = jobs[0].servable.run, jobs[0].request.signature, np.concatenate(batches)
-            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, *work)
+            work = functools.partial(jobs[0].servable.run, jobs[0].request.signature, np.concatenate(batches))
+            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except Exception as error:
             for job in jobs:
                 if not job.result.done():

@@ -77,8 +77,8 @@ def _size_network(settings: Settings) -> Settings:
         return _fill(settings, B=min(Fractal.B, (side - 1).bit_length()))
     # The stem brings the map to about 16x16, unless the user's blocks need it larger.
     stem = None if side <= 16 else "pool" if side <= 48 else "imagenet"
-    if settings.B and (math.ceil(side / STEMS[stem]) - 1).bit_length() <= settings.B:
-        stem = None
+    while stem and (math.ceil(side / STEMS[stem]) - 1).bit_length() < (settings.B or 0):
+        stem = "pool" if stem == "imagenet" else None
     settings = _fill(settings, stem=stem or "none")
     map_side = math.ceil(side / STEMS.get(settings.stem, 1))
     settings = _fill(settings, B=min(max((map_side - 1).bit_length() - 1, 1), 5), dropout=0.0, initializer="dirac")

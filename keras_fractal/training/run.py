@@ -58,7 +58,9 @@ class Run:
         """Exports the model as `keras_fractal.export` does, with the run's classes and validation results."""
         outcomes, samples = self._validation()
         manifest = Manifest(self.class_names, self.view, precision, column)
-        return publish(self.model, export_root(self.folder.path, export_dir), manifest, outcomes, tolerance, samples)
+        return publish(
+            self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
+        )
 
     def evaluate(
         self, data: StrPath | None = None, split: str | None = None, tolerance: float = 0.005
@@ -128,9 +130,10 @@ class Run:
         return source
 
 
-def export_root(run_dir: Path, export_dir: StrPath | None) -> Path:
-    """Where a run's versions go: `export_dir`, or else saved_models/<run name>."""
-    return Path(export_dir).expanduser() if export_dir else Path("saved_models") / run_dir.resolve().name
+def export_root(run_dir: Path, export_dir: StrPath | None, column: int | None = None) -> Path:
+    """Where a run's versions go: `export_dir`, or else saved_models/<run name>. A column is another model."""
+    name = run_dir.resolve().name + (f"_column{column}" if column else "")
+    return Path(export_dir).expanduser() if export_dir else Path("saved_models", name)
 
 
 def _some(names: list[str]) -> str:

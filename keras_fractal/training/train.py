@@ -19,6 +19,7 @@ import keras_fractal
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.errors import UsageError
 from keras_fractal.exporting.cascade import Outcomes
+from keras_fractal.exporting.manifest import versions
 from keras_fractal.exporting.publish import CHECK_IMAGES
 from keras_fractal.exporting.scoring import Scorer, accuracies
 from keras_fractal.files import StrPath, replacing, write_json
@@ -64,17 +65,20 @@ def train(
     resolved, fingerprint = recipes.resolve(given, source), source.fingerprint()
     check_network(resolved)
     folder = RunFolder(Path(run_dir or f"runs/{Path(source.name).name}-{resolved.model}").expanduser())
+    target = export_root(folder.path, export_dir)
     with contextlib.ExitStack() as stack:
 
         def claim() -> bytes:
             stack.enter_context(locked(folder.path, folder.config.name))
             if folder.config.exists():
                 check_same(folder.read_config(), resolved, fingerprint, f"{folder.path} holds another run")
-            if folder.metrics.exists():
-                return folder.metrics.read_bytes()
-            if export:
-                export_root(folder.path, export_dir).mkdir(parents=True, exist_ok=True)
-            return b""
+            if not folder.metrics.exists():
+                return b""
+            run = Run(folder.path)
+            exported = versions(target) or (not export_dir and Path(run.metrics.get("saved_model", target)).exists())
+            if export and not exported:
+                write_json(folder.metrics, run.metrics | {"saved_model": str(run.export(target))})
+            return folder.metrics.read_bytes()
 
         if finished := devices.from_chief(claim):
             logger.warning("The run in %s has already finished. Pass a new `run_dir` to train again.", folder.path)
@@ -89,6 +93,8 @@ def train(
         trainer = Trainer(model, resolved, dataset, devices, metrics)
         if devices.is_chief and not folder.config.exists():
             write_json(folder.config, _config(identity, dataset, model))
+        if devices.is_chief and export:
+            target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
         _fit(trainer, folder, callbacks)
         outcomes = _score(trainer)
 

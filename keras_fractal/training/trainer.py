@@ -68,7 +68,11 @@ class Trainer:
             )
             scaled.build(model.trainable_variables)
         accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
-        self.metrics = [keras.metrics.Mean("loss"), accuracy, *map(keras.metrics.get, metrics)]
+        self.metrics = [
+            keras.metrics.Mean("loss"),
+            accuracy,
+            *(keras.metrics.get(m) for m in metrics if m not in ("accuracy", "acc")),
+        ]
         self.take = Step(model, scaled, devices, settings, self.metrics)
         self.scorer = Scorer(model, devices.dtype, devices.strategy, devices.xla)
         self._measure = tf.function(lambda images: measure(model, images), autograph=False)

@@ -34,7 +34,15 @@ class _Careful(keras_tuner.Oracle):
             self._retry_queue = [name for name, trial in self.trials.items() if trial.status == "RUNNING"]
 
 
-class _Hyperband(_Careful, oracles.HyperbandOracle): ...
+class _Hyperband(_Careful, oracles.HyperbandOracle):
+    def limit(self, max_trials: int | None) -> None:
+        """Starts with the widest bracket that can finish, so that some trial reaches the full length."""
+        self.max_trials, bracket = max_trials, self._get_num_brackets() - 1
+        while max_trials and bracket and sum(self._get_size(bracket, i) for i in range(bracket + 1)) >= max_trials:
+            bracket -= 1
+        self._current_bracket = bracket
+        self._brackets.clear()
+        self._start_new_bracket()
 
 
 class _Bayesian(_Careful, oracles.BayesianOptimizationOracle): ...
@@ -50,7 +58,7 @@ def make_oracle(tuner: str, space: keras_tuner.HyperParameters, max_trials: int 
     common = {"objective": objective, "hyperparameters": space, "seed": seed + 1}
     if tuner == "hyperband":
         oracle = _Hyperband(max_epochs=epochs, **common)
-        oracle.max_trials = max_trials
+        oracle.limit(max_trials)
     elif tuner == "bayesian":
         oracle = _Bayesian(max_trials=max_trials or DEFAULT_TRIALS, num_initial_points=len(space.space) + 1, **common)
     else:

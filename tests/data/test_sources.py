@@ -2,6 +2,7 @@ import gzip
 import os
 import tracemalloc
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,11 +36,27 @@ def test_a_made_split_is_stratified_disjoint_and_repeatable(shapes):
     np.testing.assert_equal(divide(open_source(str(shapes)), 0.3, 0.1, 30).splits["test"], one.splits["test"])
 
 
+def test_test_images_stay_so_when_the_folder_grows(tmp_path):
+    held_out = []
+    for count in (40, 41):
+        source = divide(open_source(str(write_shapes(tmp_path, count))), 0.1, 0.1)
+        held_out.append({source.paths[i] for i in source.splits["test"]})
+    assert {Path(path).name for path in held_out[1] - held_out[0]} <= {"40.png"}
+
+
+def test_splits_under_other_names_never_become_classes(tmp_path):
+    for name in ("a/Training", "a/Testing", "b/seg_train", "b/seg_test"):
+        write_shapes(tmp_path / name, 1)
+    assert set(open_source(str(tmp_path / "a")).splits) == {"train", "test"}
+    with pytest.raises(ValueError, match="look like splits"):
+        open_source(str(tmp_path / "b"))
+
+
 def test_clutter_is_ignored_and_bad_images_are_named(tmp_path, caplog):
     write_shapes(tmp_path, 2)
     good = encode(photo(12, 12), "PNG")
     clutter = [".DS_Store", "猫/._0.png", "猫/Thumbs.db", "__MACOSX/猫/0.png", ".git/0.png", "猫/.cache/0.png"]
-    files = dict.fromkeys([*clutter, "猫/deep/er/a.TXT", "猫/bare"], good)
+    files = dict.fromkeys([*clutter, "runs/a/.lock", "runs/a/curves.png", "猫/deep/er/a.TXT", "猫/bare"], good)
     files |= {"猫/notes.txt": b"BMW", "docs/a.csv": b"1", "猫/cut.png": good[:60], "café/phone.HEIC": b"ftypheic"}
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

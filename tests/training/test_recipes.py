@@ -48,6 +48,7 @@ def test_the_fast_recipe_sizes_a_network_to_any_data(size):
 def test_blocks_that_need_the_whole_image_drop_the_stem():
     network = describe(resolved(B=5, C=3))
     assert (network.stem, network.widths) == (None, (64, 128, 256, 512, 512))
+    assert [resolved((300, 400), B=B).stem for B in (4, 5, 6)] == ["imagenet", "pool", "none"]
 
 
 def test_schedules():

@@ -93,6 +93,12 @@ def test_a_run_folder_is_never_overwritten(trained, shapes, caplog):
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*.*")}
 
 
+def test_a_finished_run_exports_where_asked_and_a_column_goes_apart(trained):
+    shutil.copytree(trained.folder.path, "run")
+    assert kf.train("run", export_dir="new", **trained.settings.given())["saved_model"] == "new/1"
+    assert kf.Run("run").export(column=1) == Path("saved_models/run_column1/1")
+
+
 def test_nan_stops_the_run_with_advice(shapes):
     with pytest.raises(ValueError, match=r"NaN.*`learning_rate`"):
         kf.train("run", export_dir="out", data=shapes, **TINY | {"optimizer": "sgd", "learning_rate": 1e30})
@@ -122,7 +128,9 @@ def test_callbacks_and_metrics_work_without_held_out_images(shapes):
         "batch_size": 60,
     }
     top2 = keras.metrics.SparseTopKCategoricalAccuracy(2, "top2")
-    metrics = kf.train("run", data=shapes, callbacks=[history, stop], metrics=[top2], export=False, **settings)
+    metrics = kf.train(
+        "run", data=shapes, callbacks=[history, stop], metrics=["accuracy", top2], export=False, **settings
+    )
     assert history.epoch == [0, 1]
     assert history.history["top2"][1] >= history.history["accuracy"][1]
     assert metrics["examples"] == 0

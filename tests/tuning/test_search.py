@@ -12,6 +12,7 @@ import tensorflow as tf
 import keras_fractal as kf
 from keras_fractal.data.dataset import Split
 from keras_fractal.training.trainer import Trainer
+from keras_fractal.tuning.oracles import make_oracle
 from tests.helpers import ROOT, finish, flags, free_port, start, wait_for
 
 # One column traces quickly.
@@ -57,6 +58,12 @@ def test_hyperband_gives_each_trial_a_whole_schedule(shapes, monkeypatch):
     monkeypatch.setattr(Trainer, "fit", spy)
     kf.tune("search", max_trials=5, data=shapes, **QUICK | {"epochs": 3})
     assert ends == [(epochs, pytest.approx(1, rel=0.01)) for epochs in (3, 1, 1, 1, 3)]
+
+
+def test_a_capped_hyperband_starts_with_a_bracket_that_it_can_finish():
+    oracle = make_oracle("hyperband", keras_tuner.HyperParameters(), 10, 32, 0)
+    assert [bracket["bracket_num"] for bracket in oracle.get_state()["brackets"]] == [0]
+    assert make_oracle("hyperband", keras_tuner.HyperParameters(), 20, 32, 0).get_state()["current_bracket"] == 1
 
 
 def test_bayesian_search_goes_on_past_failures_and_rules_out_dear_candidates(shapes, monkeypatch):
