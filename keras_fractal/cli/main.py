@@ -28,7 +28,8 @@ def main() -> NoReturn:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    for library in ("absl", "urllib3"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     sys.exit(dispatch(sys.argv[1:]))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import logging
 import re
 import sys
@@ -62,15 +63,17 @@ def _find(name: str) -> Any:
 def _prepare(builder: Any, archives: str | None) -> Any:
     import requests
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.download import checksums, download_manager, downloader
 
     folder = Path(archives).expanduser() if archives else None
     if folder and not folder.is_dir():
         raise UsageError(f"The folder of archives {archives!r} does not exist.")
     published = getattr(builder, "url_infos", None) or {}
-    original = dict(published)
+    original, retries = dict(published), downloader.MAX_RETRIES
     paths = {url: folder / info.filename for url, info in published.items() if folder and info.filename}
-    found = {url: tfds.core.download.checksums.compute_url_info(path) for url, path in paths.items() if path.is_file()}
+    found = {url: checksums.compute_url_info(path) for url, path in paths.items() if path.is_file()}
     try:
+        downloader.MAX_RETRIES = 3  # With its own ten, finding that there is no network takes minutes.
         if any(info != published[url] for url, info in found.items()):
             # Distributions compress archives anew. Such a copy is kept apart, so that it never stands in for the set.
             logger.info("The archives in %s are not byte for byte the published ones. Using them as they are.", folder)
@@ -79,14 +82,16 @@ def _prepare(builder: Any, archives: str | None) -> Any:
                 builder.info.full_name.rsplit("/", 1)[0], data_dir=builder.data_dir_root / "archives" / digest[:16]
             )
             published.update(found)
-        with contextlib.redirect_stdout(sys.stderr):
+        if not sys.stderr.isatty():
+            tfds.disable_progress_bar()
+        with contextlib.redirect_stdout(io.StringIO()):
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(manual_dir=folder, try_download_gcs=False)
             )
     except (
         requests.RequestException,
         tfds.download.DownloadError,
-        tfds.core.download.download_manager.NonMatchingChecksumError,
+        download_manager.NonMatchingChecksumError,
         AssertionError,
     ) as error:
         raise UsageError(
@@ -95,4 +100,5 @@ def _prepare(builder: Any, archives: str | None) -> Any:
         ) from error
     finally:
         published.update(original)
+        downloader.MAX_RETRIES = retries
     return builder

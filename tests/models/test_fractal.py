@@ -54,7 +54,7 @@ def reference(model, weights, live):
 
     x = ops.convert_to_tensor((X - 127.5) / 64)
     for block in range(2):
-        x = join([ops.max_pool(end, 2) for end in expand(x, block, 1, 4)], block, 4)
+        x = join([ops.max_pool(end, 2, 2) for end in expand(x, block, 1, 4)], block, 4)
     return ops.matmul(ops.mean(x, (1, 2)), weights[-2]) + weights[-1]
 
 
