@@ -64,7 +64,7 @@ def test_imagenet_weights_recognise_a_sample_photograph(name):
     from sklearn.datasets import load_sample_image
 
     photo().resize((640, 427)).save("blur.png")
-    keras.utils.save_img("flower.png", load_sample_image("flower.jpg"))
-    flower, blur = kf.Classifier.of_imagenet(name).classify(["flower.png", "blur.png"], top_k=5)
-    assert "daisy" in [entry["label"] for entry in flower["top_k"]]
-    assert blur["label"] != "daisy"
+    keras.utils.save_img("scene.png", load_sample_image("china.jpg"))
+    scene, blur = kf.Classifier.of_imagenet(name).classify(["scene.png", "blur.png"], top_k=5)
+    assert "palace" in [entry["label"] for entry in scene["top_k"]]
+    assert blur["label"] != "palace"
