@@ -41,18 +41,12 @@ def scan(root: Path) -> dict[str, Classes]:
     """Lists `root/<class>/...` as one split named "all", or `root/<split>/<class>/...` by split."""
     folders = _classes(root)
     named = [name for name in folders if name.lower() in SPLITS]
+    nested = [name for name, paths in folders.items() if all(Path(path).parent.parent != root for path in paths)]
     # One such name among others is a class, such as "train" beside "bus", if images lie directly in it.
-    beside_classes = len(named) == 1 < len(folders) and any(
-        Path(path).parent.parent == root for path in folders[named[0]]
-    )
+    beside_classes = len(named) == 1 < len(folders) and named[0] not in nested
     if not named or beside_classes:
-        nested = [name for name, paths in folders.items() if all(Path(path).parent.parent != root for path in paths)]
-        if (
-            len(
-                suspects := [name for name in nested if re.search(r"(?<![a-z])(train|test|val)(?![a-z])", name.lower())]
-            )
-            > 1
-        ):
+        suspects = [name for name in nested if re.search(r"(?<![a-z])(train|test|val)(?![a-z])", name.lower())]
+        if len(suspects) > 1:
             raise UsageError(f"{', '.join(suspects)} in {root} look like splits. Name them train, val and test.")
         return {"all": folders}
     if others := [name for name in folders if name not in named]:
