@@ -55,7 +55,9 @@ def on_tensorflow_cpu() -> bool:
 def is_small_cpu_map(x: Tensor) -> bool:
     """Whether `convolve_small_map` gains on `x`."""
     height, width, channels = x.shape[1:]
-    return None not in (height, width) and height * width <= 16 and channels >= 64 and on_tensorflow_cpu()
+    if None in (height, width) or not on_tensorflow_cpu():
+        return False
+    return height * width <= 64 and channels >= max(64, 4 * height * width)
 
 
 def patches(x: Tensor) -> Tensor:
@@ -71,9 +73,19 @@ def patches(x: Tensor) -> Tensor:
 def convolve_small_map(x: Tensor, kernel: Tensor) -> Tensor:
     """A padded 3x3 convolution whose kernel gradient is one matrix product.
 
-    oneDNN's own kernel gradient is several times slower on maps of 4x4 and less.
+    oneDNN's own kernel gradient is up to five times slower on small maps with many channels. On
+    2x2 maps its convolution loses to matrix products in the other two directions as well.
     """
     import tensorflow as tf
+
+    height, width, channels = x.shape[1:]
+    if height * width <= 4:
+        # Gathering by a product with ones and zeros has a fast gradient, which `tf.gather` has not.
+        pixels = tf.eye(height * width, dtype=x.dtype)
+        picks = patches(tf.reshape(pixels, (1, height, width, -1)))
+        rows = tf.reshape(picks, (-1, height * width)) @ tf.reshape(x, (-1, height * width, channels))
+        y = tf.reshape(rows, (-1, 9 * channels)) @ tf.reshape(kernel, (9 * channels, -1))
+        return tf.reshape(y, (-1, height, width, kernel.shape[-1]))
 
     @tf.custom_gradient
     def convolve(x: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:

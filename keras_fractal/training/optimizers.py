@@ -35,6 +35,23 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return dataclasses.asdict(self)
 
 
+class FusedSGD(keras.optimizers.SGD):
+    """SGD with momentum, in one pass of TensorFlow's over each weight where Keras takes five."""
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        import tensorflow as tf
+
+        momentum = self.momentums[self._get_variable_index(variable)].value
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            var=variable.handle,
+            accum=momentum.handle,
+            lr=learning_rate,
+            grad=gradient,
+            momentum=self.momentum,
+            use_nesterov=self.nesterov,
+        )
+
+
 class Muon(keras.optimizers.Optimizer):
     """Orthogonalised momentum for convolution kernels, and Adam for the other weights.
 
@@ -101,4 +118,5 @@ def make_optimizer(settings: Settings, steps: int, dtype: str = "float32") -> ke
         return Muon(rate, "bfloat16" if dtype == "bfloat16" else "float32")
     if settings.optimizer == "adam":
         return keras.optimizers.Adam(rate)
-    return keras.optimizers.SGD(rate, momentum=0.9, nesterov=settings.recipe == "fast")
+    sgd = FusedSGD if keras.backend.backend() == "tensorflow" else keras.optimizers.SGD
+    return sgd(rate, momentum=0.9, nesterov=settings.recipe == "fast")

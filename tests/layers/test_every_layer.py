@@ -71,7 +71,7 @@ def test_statistics_describe_the_input_without_dropout():
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's kernels")
-@pytest.mark.parametrize("size", [(2, 2), (3, 4), (1, 1)])
+@pytest.mark.parametrize("size", [(2, 2), (3, 4), (1, 1), (1, 3), (8, 8)])
 def test_fast_gradients_equal_the_plain_ones(size):
     import tensorflow as tf
 

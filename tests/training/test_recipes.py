@@ -8,7 +8,7 @@ from keras_fractal import Settings
 from keras_fractal.data.sources import Source
 from keras_fractal.models.fractal import Fractal
 from keras_fractal.training.network import describe
-from keras_fractal.training.optimizers import Muon, Schedule
+from keras_fractal.training.optimizers import FusedSGD, Muon, Schedule
 from keras_fractal.training.recipes import resolve
 
 
@@ -72,3 +72,16 @@ def test_muon_takes_an_orthogonal_step_and_leaves_a_dead_kernel_alone():
     np.testing.assert_allclose(np.linalg.svd(step, compute_uv=False), 1, atol=0.35)
     assert np.vdot(step, gradient) > 0
     np.testing.assert_array_equal(dead.numpy(), start * 3)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_fused_sgd_equals_stock_keras(nesterov):
+    start, *gradients = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("float32")
+    results = []
+    for kind in (FusedSGD, keras.optimizers.SGD):
+        weight, optimizer = keras.Variable(start), kind(Schedule("linear", 0.1, 3), 0.9, nesterov)
+        for gradient in gradients:
+            optimizer.apply([keras.ops.convert_to_tensor(gradient)], [weight])
+        results.append([variable.numpy() for variable in (weight, *optimizer.variables)])
+    for fused, stock in zip(*results, strict=True):
+        np.testing.assert_allclose(fused, stock, atol=1e-6)
