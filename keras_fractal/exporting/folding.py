@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_fractal.layers import BatchNorm, Conv, Halve
-from keras_fractal.layers.chain import Layers
+from keras_fractal.layers.chain import Layers, with_norms
 from keras_fractal.layers.kernels import patches
 from keras_fractal.models.columns import replay, statistics_of
 
@@ -37,11 +37,9 @@ class _Folder:
     frozen: bool
 
     def run(self, layers: Layers, x: tf.Tensor) -> tf.Tensor:
-        queue = self._pool_last(layers)
-        while queue:
-            layer = queue.pop(0)
+        for layer, norm in with_norms(self._pool_last(layers)):
             if isinstance(layer, Conv):
-                x = self._convolve(x, layer, queue.pop(0) if queue and isinstance(queue[0], BatchNorm) else None)
+                x = self._convolve(x, layer, norm)
             elif isinstance(layer, BatchNorm):
                 factor, shift = self._fold(None, layer)
                 x = tf.cast(x, self.dtype) * factor + shift
@@ -88,11 +86,8 @@ class _Folder:
         """The factor, or the kernel times the factor, and the shift that stand for a batch norm."""
 
         def compute() -> list[tf.Tensor]:
-            gamma, beta, mean, variance = map(
-                self._read, (norm.gamma, norm.beta, norm.moving_mean, norm.moving_variance)
-            )
-            factor = gamma * tf.math.rsqrt(variance + norm.epsilon)
-            folded = self._read(conv.kernel) * factor if conv else factor, beta - mean * factor
+            factor, shift = norm.affine(self._read)
+            folded = self._read(conv.kernel) * factor if conv else factor, shift
             return [tf.cast(value, self.dtype) for value in folded]
 
         return self._freeze(compute)

@@ -1,11 +1,14 @@
 """Layers in a row, and the convolutions that the networks put in them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
+from keras import ops
 
 from keras_fractal.layers.kernels import Tensor
+from keras_fractal.layers.norm import BatchNorm
 from keras_fractal.layers.spatial import Conv
 
 Layers = Sequence[keras.layers.Layer]
@@ -18,6 +21,33 @@ def run_layers(layers: Layers, x: Tensor) -> Tensor:
     for layer in layers:
         x = layer(x)
     return x
+
+
+def with_norms(layers: Layers) -> Iterator[tuple[keras.layers.Layer, BatchNorm | None]]:
+    """The layers in order. A convolution takes with it the batch norm that follows it."""
+    queue = list(layers)
+    while queue:
+        layer = queue.pop(0)
+        yield layer, queue.pop(0) if isinstance(layer, Conv) and queue and isinstance(queue[0], BatchNorm) else None
+
+
+def infer_layers(layers: Layers, x: Tensor) -> Tensor:
+    """`run_layers` outside training. Batch norm scales the kernel, where that is smaller than the output.
+
+    TensorFlow then fuses the shift, a shortcut's addition and the ReLU into the convolution.
+    """
+    for layer, norm in with_norms(layers):
+        if norm and _pixels(x) >= math.prod(layer.kernel.shape[:3]):
+            x, kernel, factor, shift = (ops.cast(v, layer.compute_dtype) for v in (x, layer.kernel, *norm.affine()))
+            x = layer.convolution_op(x, kernel * factor) + shift
+        else:
+            x = norm(layer(x)) if norm else layer(x)
+    return x
+
+
+def _pixels(x: Tensor) -> int:
+    # Guessing an open batch too small costs a large one little, but the reverse slows a single image.
+    return math.prod(size or guess for size, guess in zip(x.shape, (2, 32, 32), strict=False))
 
 
 def build_layers(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
@@ -56,7 +86,7 @@ class Chain(keras.layers.Layer):
         return run(self.steps, x)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, run_layers)
+        return self.connect(x, run_layers if training else infer_layers)
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return self.connect(x, build_layers)

@@ -1,5 +1,6 @@
 """Batch normalisation, with the dropout that precedes it in a FractalNet unit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -60,6 +61,11 @@ class BatchNorm(keras.layers.Layer):
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving + rate * (value - moving))
         return y
+
+    def affine(self, read: Callable[[keras.Variable], Tensor] = ops.convert_to_tensor) -> tuple[Tensor, Tensor]:
+        """The factor and the shift that the layer applies outside training. `read` gives each weight's value."""
+        factor = read(self.gamma) * ops.rsqrt(read(self.moving_variance) + self.epsilon)
+        return factor, read(self.beta) - read(self.moving_mean) * factor
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_fractal.errors import check_choice, check_range
-from keras_fractal.layers.chain import Run, build_layers, convolution, run_layers
+from keras_fractal.layers.chain import Run, build_layers, convolution, infer_layers, run_layers
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.norm import BatchNorm
 
@@ -122,7 +122,7 @@ class ResidualUnit(keras.layers.Layer):
         return run(self.merged, y + run(self.skip, x) if self.shortcut else y)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, run_layers)
+        return self.connect(x, run_layers if training else infer_layers)
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.connect(x, build_layers).shape, self.compute_dtype)

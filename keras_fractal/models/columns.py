@@ -62,9 +62,7 @@ def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Var
 
 
 def with_column(model: keras.Model, images: Any, column: int | None) -> Any:
-    """The output of the full network or of one column, computed by the model's own layers."""
-    if column is None:
-        return model(images)
+    """The output of the full network or of one column, computed by calling each of the model's layers."""
     source = statistics_of(model, column)
     with keras.StatelessScope([(variable, source(variable).value) for variable in model.non_trainable_variables]):
         return replay(model, images, run_layers, column)

@@ -6,6 +6,7 @@ import pytest
 
 import keras_fractal as kf
 from keras_fractal.layers.residual import PLACEMENTS
+from keras_fractal.models.columns import with_column
 from keras_fractal.models.registry import configure
 from tests.helpers import numpy, perturb, pixels
 
@@ -121,3 +122,14 @@ def test_shortcuts():
     for unit in units.values():
         unit(x)
     assert [len(unit.trainable_weights) for unit in units.values()] == [6, 9]
+
+
+@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("fractal", {"B": 2, "C": 2, "widths": (4, 64), "stem": "pool"}), ("resnet", {"depth": 11, "shortcut": "C"})],
+)
+def test_inference_with_folded_batch_norm_equals_calling_each_layer(name, arguments, batch):
+    model = perturb(kf.build(name, input_shape=(8, 8, 3), classifier_activation=None, seed=0, **arguments))
+    x = pixels(batch, 8, 8, 3).astype("float32")
+    np.testing.assert_allclose(numpy(model(x)), numpy(with_column(model, x, None)), rtol=1e-4, atol=1e-4)
