@@ -4,6 +4,7 @@ A stage is a number: a column's, or C + 1 for the full network.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -13,7 +14,7 @@ MAX_STAGES = 3
 QUANTILES = np.linspace(0, 1, 41)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Outcomes:
     """How every network did on a split. Row k - 1 is stage k, so the last is the full network.
 
@@ -55,6 +56,7 @@ def fit(validation: Outcomes, tolerance: float) -> Cascade:
     return next(cascade for cascade, loss in frontier(validation) if loss <= tolerance)
 
 
+@functools.lru_cache(1)
 def frontier(validation: Outcomes) -> list[tuple[Cascade, float]]:
     """From cheap to dear, each cascade that is safer than all cheaper ones, and its bound on the loss."""
     full = validation.correct[-1].astype(int)

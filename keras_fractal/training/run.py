@@ -56,7 +56,7 @@ class Run:
         tolerance: float = 0.005,
     ) -> Path:
         """Exports the model as `keras_fractal.export` does, with the run's classes and validation results."""
-        outcomes, samples = self._validation()
+        outcomes, samples = self._validation
         manifest = Manifest(self.class_names, self.view, precision, column)
         return publish(
             self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
@@ -102,11 +102,12 @@ class Run:
         *columns, full = outcomes.multiply_adds.tolist()
         report = accuracies(outcomes.correct)
         report |= {"multiply_adds": full, "column_multiply_adds": dict(zip(report["columns"], columns, strict=True))}
-        if columns and (validation := self._validation()[0]):
+        if columns and (validation := self._validation[0]):
             curve = [scored(choice) for choice, _ in cascade.frontier(validation)]
             report["anytime"] = scored(cascade.fit(validation, tolerance)) | {"tolerance": tolerance, "curve": curve}
         return report
 
+    @functools.cached_property
     def _validation(self) -> tuple[cascade.Outcomes | None, np.ndarray | None]:
         if not self.folder.validation.is_file():
             return None, None
