@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Random crops come from a copy whose short side is at most this many times the model's.
 CROP_HEADROOM = 2
-# A copy with more pixels than this is kept as a JPEG.
-MAX_RAW_PIXELS = 96 * 96
+# A copy with more pixels than this is kept as a JPEG, if a split of such copies would take more bytes than this.
+MAX_RAW_PIXELS, MAX_RAW_BYTES = 96 * 96, 2e9
 
 
 class Split:
@@ -32,7 +32,7 @@ class Split:
         name: One of the source's splits.
         prepare: Maps each decoded image to what is kept of it.
         at_least: For copies to crop from: their short side, which allows decoding at a reduced size
-            and keeping them as JPEGs.
+            and keeping a large set as JPEGs.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Split:
                 image = prepare(source.read(index, at_least))
             except UnreadableImage as error:
                 return error.with_traceback(None)
-            if not at_least or image[..., 0].size <= MAX_RAW_PIXELS:
+            if not at_least or image[..., 0].size <= MAX_RAW_PIXELS or image.nbytes * len(indices) <= MAX_RAW_BYTES:
                 return image.tobytes(), image.shape
             jpeg = io.BytesIO()
             to_pillow(image).save(jpeg, "JPEG", quality=95, subsampling=0)

@@ -140,3 +140,14 @@ def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, m
     assert {name: len(indices) for name, indices in source.splits.items()} == {"train": 20, "test": 10}
     assert [source.read(i, None).max() - 100 for i in range(30)] == source.labels.tolist()
     assert not (tmp_path / "prepared/fashion_mnist").exists()
+
+
+def test_a_large_set_of_photographs_is_kept_as_jpegs_that_look_the_same(tmp_path, monkeypatch):
+    for i in range(4):
+        (folder := tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+        photo(200, 260, i).save(folder / f"{i}.png")
+    source = divide(open_source(str(tmp_path)), 0, 0)
+    raw = load(source, (64, 64), 1, True).train
+    monkeypatch.setattr("keras_fractal.data.dataset.MAX_RAW_BYTES", 200_000)
+    packed = load(source, (64, 64), 1, True).train
+    assert all(0 < np.abs(raw[i].astype(int) - packed[i]).mean() < 1.5 for i in range(4))
