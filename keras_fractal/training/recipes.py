@@ -82,6 +82,9 @@ def _size_network(settings: Settings) -> Settings:
     settings = _fill(settings, stem=stem or "none")
     map_side = math.ceil(side / STEMS.get(settings.stem, 1))
     settings = _fill(settings, B=min(max((map_side - 1).bit_length() - 1, 1), 5), dropout=0.0, initializer="dirac")
+    if shallow := (settings.C or Fractal.C) - 1:
+        # A short run is over before the deepest column catches up, unless it takes part in most steps.
+        settings = _fill(settings, local_drop=(0.5,) * shallow + (0.0,), global_drop=0.3)
     describe(settings).check(settings.size)
     first = 32 if side <= 16 else 64
     return _fill(settings, widths=[min(first << block, 512) for block in range(settings.B or 0)])
@@ -100,7 +103,7 @@ def _fast(settings: Settings, count: int) -> Settings:
         settings = _fill(
             settings,
             optimizer="muon",
-            epochs=max(round(8 * (45_000 / count) ** 0.4), 8),
+            epochs=max(round(14 * (45_000 / count) ** 0.25), 8),
             batch_size=min(max(batch, 32), 256, count),
         )
     assert settings.epochs and settings.batch_size and settings.optimizer

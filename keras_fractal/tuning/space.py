@@ -15,6 +15,7 @@ from keras_fractal.training.network import describe
 from keras_fractal.training.settings import Settings
 
 # What a range may cover. `widths` is a factor on the default widths; `dropout` is the last block's rate.
+# Where each column has its own `local_drop`, the deepest keeps its rate.
 LIMITS: dict[str, tuple[float, float]] = {
     "learning_rate": (1e-8, 1e8),
     "widths": (0.01, 16),
@@ -69,8 +70,9 @@ class Space:
         usual = {"learning_rate": (rate, rate / 4, rate * 4), "widths": (1.0, 0.5, 2.0)}
         if not isinstance(network, Fractal):
             return usual | {"depth": (network.depth, *((18, 50) if network.imagenet else (8, 56)))}
+        local_drop = float(np.max(network.local_drop))
         return usual | {
-            "local_drop": (network.local_drop, 0.0, 0.4),
+            "local_drop": (local_drop, 0.0, min(max(1.5 * local_drop, 0.4), 1.0)),
             "global_drop": (network.global_drop, 0.1, 0.8),
             "dropout": (network.block_dropout()[-1], 0.0, 0.5),
             "B": (network.B, max(network.B - 1, 1), network.B + 1),
@@ -102,9 +104,13 @@ class Space:
             blocks = changes.get("B", len(widths))
             widths = [*widths, *(min(widths[-1] << i, 512) for i in range(1, blocks))][:blocks]
             changes["widths"] = [max(round(width * factor / 8) * 8, 8) for width in widths]
+        rates = self.defaults.local_drop
+        if isinstance(rates, tuple) and "local_drop" in self.axes and {"local_drop", "C"} & set(changes):
+            shallow = changes.get("C", len(rates)) - 1
+            changes["local_drop"] = (changes.get("local_drop", max(rates)),) * shallow + rates[-1:]
         if "dropout" in changes:
-            rates = np.linspace(changes["dropout"], 0, changes.get("B", getattr(network, "B", 1)))
-            changes["dropout"] = rates[::-1].round(3).tolist()
+            ramp = np.linspace(changes["dropout"], 0, changes.get("B", getattr(network, "B", 1)))
+            changes["dropout"] = ramp[::-1].round(3).tolist()
         epochs = changes["epochs"] = hp.values.get("tuner/epochs", self.defaults.epochs)
         if self.given.warmup_steps is None:
             changes["warmup_steps"] = round((self.defaults.warmup_steps or 0) * epochs / self.defaults.epochs)

@@ -142,3 +142,12 @@ def test_format_1_resumes():
     before = table("search")
     kf.tune("search", "random", 2, **QUICK)
     assert [row["accuracy"] for row in table("search")][:-1] == [row["accuracy"] for row in before]
+
+
+def test_a_search_keeps_the_deepest_column_whatever_the_rate_and_the_columns():
+    space, hp = kf.HyperModel(search=["C"]).space, keras_tuner.HyperParameters()
+    assert space.settings(hp).local_drop == (0.5, 0.5, 0)
+    hp.values["C"] = 4
+    assert space.settings(hp).local_drop == (0.5, 0.5, 0.5, 0)
+    hp.values |= {"C": 2, "local_drop": 0.2}
+    assert space.settings(hp).local_drop == (0.2, 0)
