@@ -18,7 +18,7 @@ py_test(
     size = "enormous",
     srcs = glob([
         "tests/**/*.py",
-        "tools/*.py",
+        "tools/**/*.py",
     ]),
     data = glob([
         "*.md",

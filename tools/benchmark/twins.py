@@ -1,8 +1,16 @@
 """The papers' networks from stock Keras layers, as a reader of the papers would write them."""
 
 import keras
+import tensorflow as tf
 from keras import KerasTensor as Tensor
 from keras import layers
+
+
+def untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns tf.data's autotuning off. With it, Keras can wait for seconds at the end of a pass, and seem slower."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.with_options(options)
 
 
 def _conv(x: Tensor, width: int, size: int = 3, stride: int = 1) -> Tensor:

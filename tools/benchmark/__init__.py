@@ -1,0 +1,1 @@
+"""Times keras_fractal beside the same networks from stock Keras layers, in alternating rounds."""

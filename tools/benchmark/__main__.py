@@ -1,0 +1,44 @@
+"""Usage: python -m tools.benchmark [--work=fractal,resnet20,...] [--precision=float32] [--peer=NAME=COMMAND]"""
+
+import functools
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from keras_fractal.cli import flags
+from keras_fractal.errors import check_choice
+from tools.benchmark import commands, inference, training
+from tools.benchmark.race import Flags
+
+WORKS: dict[str, Callable[[Flags], None]] = {
+    **{name: functools.partial(training.training, name, w) for name, w in (training.WORKS | training.WIDE).items()},
+    **{work.__name__: work for work in (training.pipeline, training.deep)},
+    **{work.__name__: work for work in (inference.predict, inference.export, inference.anytime)},
+    **{work.__name__: work for work in (commands.commands, commands.start, commands.memory, commands.trial)},
+}
+
+
+def main() -> None:
+    given = flags.parse(Flags, sys.argv[1:])
+    for work in given.work.split(","):
+        check_choice("work", work, WORKS)
+    cpuinfo = Path("/proc/cpuinfo")
+    (cpu, *_) = [
+        *re.findall(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else ""),
+        platform.machine(),
+    ]
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    print(f"{cpu}, {os.cpu_count()} cores, {gpus} GPUs; TensorFlow {tf.__version__}, Keras {keras.__version__}")
+    for work in given.work.split(","):
+        WORKS[work](given)
+        keras.backend.clear_session()
+
+
+if __name__ == "__main__":
+    main()
