@@ -14,6 +14,12 @@ def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> t
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
+        channels = x.shape[-1]
+        # oneDNN's quick kernels take channels in whole vectors, and its other one costs more than padding.
+        if (missing := -channels % (8 if x.dtype == "float32" else 16)) and on_tensorflow_cpu():
+            padded = [tf.pad(v, [(0, 0)] * (len(v.shape) - 1) + [(0, missing)]) for v in (x, gamma, beta)]
+            y, mean, variance = normalize_batch(padded[0], padded[1], padded[2], epsilon)
+            return tf.slice(y, [0] * 4, [-1, -1, -1, channels]), mean[:channels], variance[:channels]
         return tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
     exact = ops.cast(x, "float32")
     mean, variance = ops.moments(exact, axes=[0, 1, 2])

@@ -61,6 +61,23 @@ def test_batch_norm_equals_stock_keras():
         np.testing.assert_allclose(numpy(ours(x, training=training)), numpy(stock(x, training=training)), atol=1e-3)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's kernels")
+def test_batch_norm_of_padded_channels_equals_the_plain_one():
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    inputs = [tf.constant(rng.normal(size=shape), "float32") for shape in ((4, 3, 3, 13), 13, 13)]
+    results = []
+    for normalize in (layers.kernels.normalize_batch, tf.compat.v1.nn.fused_batch_norm):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = normalize(*inputs, epsilon=1e-5)
+            y = outputs[0] ** 3
+        results.append([*outputs, *tape.gradient(y, inputs)])
+    for fast, plain in zip(*results, strict=True):
+        np.testing.assert_allclose(fast, plain, rtol=1e-4, atol=1e-3)
+
+
 def test_statistics_describe_the_input_without_dropout():
     x = np.random.default_rng(0).normal(3, 2, (200, 16, 16, 2)).astype("float32")
     norm = layers.BatchNorm(0.4, seed=0)
