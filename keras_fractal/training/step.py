@@ -42,7 +42,16 @@ class Step:
         self.statistics = [variable for variable in state if variable.name != "seed_generator_state"]
         self.shared_seeds = {id(layer.seed_generator.state) for layer in model.layers if isinstance(layer, DropPath)}
         self.replica_pass = tf.function(self._pass, jit_compile=True, autograph=False) if devices.xla else self._pass
-        self.run = tf.function(self._run, autograph=False)
+        self.traced = tf.function(self._run, autograph=False)
+
+    def run(self, *arguments: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """`_run` as a graph. Under drop-path, constant folding would store the zeros of every dead branch."""
+        before = tf.config.optimizer.get_experimental_options().get("constant_folding", True)
+        tf.config.optimizer.set_experimental_options({"constant_folding": before and not self.shared_seeds})
+        try:
+            return self.traced(*arguments)
+        finally:
+            tf.config.optimizer.set_experimental_options({"constant_folding": before})
 
     def _run(self, first: tf.Tensor, shares: dict[int, Any], stop: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Takes some steps. Returns the metrics, and whether any worker wants to stop.

@@ -67,7 +67,7 @@ def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
     assert two.history[1]["loss"] < two.history[0]["loss"]
     assert_identical_replicas(two)
     arguments = np.int64(0), two._load(range(1))[1], np.float32(0)
-    operations = two.take.run.get_concrete_function(*arguments).graph.get_operations()
+    operations = two.take.traced.get_concrete_function(*arguments).graph.get_operations()
     compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
     assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]
     assert not [op for op in operations if op.type.startswith("Conv2D")]
