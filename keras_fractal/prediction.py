@@ -1,7 +1,7 @@
 """Classifies image files."""
 
 import dataclasses
-import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_fractal.data.decoding import UnreadableImage, read_image
 from keras_fractal.data.folder import find_images
-from keras_fractal.data.prefetch import prefetch
+from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.exporting.folding import infer
@@ -75,8 +75,11 @@ class Classifier:
     def classify(self, paths: Iterable[StrPath], top_k: int = 1) -> Iterator[dict[str, Any]]:
         """Yields for each file, or each image in a folder, its best classes or else an `error`."""
         check_range("top_k", top_k, 1)
-        decoded = prefetch(self._read, _files(paths))
-        while batch := list(itertools.islice(decoded, batch_for(self.view.shape))):
+        files = list(_files(paths))
+        # A thread takes a whole batch: handing over a small image costs as much as decoding it.
+        size = min(batch_for(self.view.shape), math.ceil(len(files) / THREADS) or 1)
+        groups = (files[start : start + size] for start in range(0, len(files), size))
+        for batch in prefetch(lambda group: [self._read(path) for path in group], groups):
             images = [image for _, image in batch if not isinstance(image, str)]
             rows = iter(self.function(np.stack(images)).numpy() if images else ())
             for path, image in batch:

@@ -1,6 +1,7 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
 import errno
+import gc
 import importlib
 import logging
 import os
@@ -30,7 +31,11 @@ def main() -> NoReturn:
     logger.propagate = False
     for library in ("absl", "urllib3"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    sys.exit(dispatch(sys.argv[1:]))
+    # Importing TensorFlow and tracing make millions of lasting objects, which each collection would visit again.
+    gc.set_threshold(100_000)
+    status = dispatch(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def _run(command: ModuleType, parsed: object) -> int:

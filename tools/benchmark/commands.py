@@ -60,7 +60,7 @@ def commands(given: Flags) -> None:
         for column in (1, 2, 3):
             kf.extract_column(kf.Run(run).model, column).save(models[column])
         one, flag = few / "class0" / "0.png", f"--run_dir={run}"
-        pairs = {
+        pairs: dict[str, tuple[list, list]] = {
             "predict, 1 file": (["predict", one, models[0]], ["predict", flag, one]),
             "predict, 10,000 files": (["predict", many, models[0]], ["predict", flag, many]),
             "evaluate, 10,000 files": (["evaluate", many, *models], ["evaluate", flag, f"--data={many}"]),
@@ -80,7 +80,7 @@ def start(given: Flags) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, policy = write_images(Path(name), 10_000), _policy(given)
         for model in ("fractal", "resnet20"):
-            sides = {side: command(*STEPS, side, model, folder, 1, policy) for side in ("stock", "ours")}
+            sides = {side: command(*STEPS, side, model, folder, 1, policy) for side in ("stock", "train")}
             race(f"first step, {model}", sides, given.rounds, "s")
 
 
@@ -88,9 +88,10 @@ def memory(given: Flags) -> None:
     """The peak resident memory of a process that takes some steps."""
     with tempfile.TemporaryDirectory() as name:
         folder, policy = write_images(Path(name), 10_000), _policy(given)
-        for model, steps in (("fractal", 15), ("resnet20", 15), ("resnet110", 5)):
-            stock, ours = (peak_megabytes(*STEPS, side, model, folder, steps, policy) for side in ("stock", "ours"))
-            print(f"{model:<28}stock {stock:,.0f} MB, ours {ours:,.0f} MB", flush=True)
+        for model, steps in (("fractal", 15), ("resnet110", 5)):
+            for side in ("stock", "fit", "train"):
+                peak = peak_megabytes(*STEPS, side, model, folder, steps, policy)
+                print(f"{model:<28}{side:<18}{peak:>9,.0f} MB", flush=True)
 
 
 def trial(given: Flags) -> None:

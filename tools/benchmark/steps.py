@@ -1,6 +1,6 @@
-"""Trains on a folder for some steps, with stock Keras or with `train`, and exits.
+"""Trains on a folder for some steps, with a twin, with our network through `fit`, or with `train`, and exits.
 
-Usage: python -m tools.benchmark.steps stock|ours MODEL FOLDER STEPS POLICY
+Usage: python -m tools.benchmark.steps stock|fit|train MODEL FOLDER STEPS POLICY
 """
 
 import sys
@@ -10,6 +10,8 @@ import keras
 
 import keras_fractal as kf
 from tools.benchmark import twins
+
+TWINS = {"fractal": twins.fractal, "resnet20": lambda: twins.resnet(20), "resnet110": lambda: twins.resnet(110)}
 
 
 class Stop(keras.callbacks.Callback):
@@ -24,13 +26,13 @@ class Stop(keras.callbacks.Callback):
 
 def main(side: str, name: str, folder: str, steps: str, policy: str) -> None:
     stop = Stop(int(steps))
-    if side == "ours":
+    if side == "train":
         with tempfile.TemporaryDirectory() as run:
             settings = {"recipe": "paper", "batch_size": 100, "precision": policy}
             kf.train(run, export=False, callbacks=[stop], data=folder, model=name, **settings)
     else:
         keras.config.set_dtype_policy(policy)
-        model = twins.fractal() if name == "fractal" else twins.resnet(int(name.removeprefix("resnet")))
+        model = kf.build(name) if side == "fit" else TWINS[name]()
         model.compile(keras.optimizers.SGD(0.02, 0.9), "sparse_categorical_crossentropy")
         images = keras.utils.image_dataset_from_directory(folder, image_size=(32, 32), batch_size=100)
         model.fit(images, callbacks=[stop], verbose=0)
