@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_fractal as kf
+from tests.helpers import numpy, perturb, pixels, write_shapes
+from tools.benchmark import race, training, twins
+from tools.experiments.__main__ import EXPERIMENTS, perform
+from tools.experiments.lab import Lab, Scale
+
+
+@pytest.mark.parametrize(
+    ("twin", "name", "arguments"),
+    [
+        (lambda: twins.fractal(3, (4, 8)), "fractal", {"widths": (4, 8), "B": 2}),
+        (lambda: twins.resnet(14), "resnet", {"depth": 14}),
+        (lambda: twins.preactivation_resnet(11), "resnet", {"depth": 11, "version": 2}),
+    ],
+)
+def test_a_twin_has_the_weights_of_our_network(twin, name, arguments):
+    stock, ours = (sorted(tuple(w.shape) for w in m.trainable_weights) for m in (twin(), kf.build(name, **arguments)))
+    assert stock == ours
+
+
+def test_live_work_is_a_column_on_global_steps():
+    model = kf.build("fractal", B=2, C=3, widths=(4, 8), global_drop=1.0, seed=0)
+    mean = np.mean([kf.cost(model, column).multiply_adds for column in (1, 2, 3)])
+    assert training.live_multiply_adds(model) == pytest.approx(mean, rel=0.05)
+
+
+def test_a_report_drops_the_first_round(capsys):
+    assert race.report("t", {"a": [99, 1, 2, 3], "b": [0.1, 4, 5, 9]}) == {"a": 2, "b": 5}
+    assert capsys.readouterr().out.split()[-1] == "2.50x"
+
+
+def test_experiments_write_their_data_and_figures_and_share_runs(tmp_path):
+    tiny = {"B": 1, "widths": (4,)}
+    scale = Scale((8,), (8,), 2, 2, {"fractal": tiny, "regularisation": tiny | {"C": 2}})
+    given = {"data": write_shapes(tmp_path / "data", 10, size=8), "epochs": 1, "batch_size": 8, "precision": "float32"}
+    lab = Lab(tmp_path / "out", scale, given)
+    for name in EXPERIMENTS:
+        assert Image.open(perform(name, lab)).width > 1000
+    data = {name: json.loads((lab.folder / f"{name}.json").read_bytes()) for name in EXPERIMENTS}
+    assert len(list((lab.folder / "runs").iterdir())) == 2 + 3 + 4 + 2
+    columns = kf.Run(lab.folder / "runs" / "fractal-C2").metrics["columns"]
+    assert data["depth"]["extracted column"] == pytest.approx([100 - 100 * a for a in columns.values()], abs=0.01)
+    assert [len(values) for values in data["responses"].values()] == [7, 7]
+    assert len({tuple(norms) for norms in data["identity"]["gradient_norms"].values()}) == 3
+
+
+def test_dropping_all_other_columns_trains_a_plain_network():
+    model = perturb(kf.build("fractal", B=2, C=3, widths=(4, 4), local_drop=(1, 1, 0), global_drop=0, dropout=0))
+    x = pixels(64, 32, 32, 3).astype("float32")
+    plain = kf.extract_column(model, 3)
+    np.testing.assert_allclose(numpy(model(x, training=True)), numpy(plain(x, training=True)), atol=1e-4)

@@ -1,0 +1,1 @@
+"""The papers' experiments: each trains what it needs, measures, and draws."""
