@@ -68,8 +68,8 @@ class Origin:
         stored = Settings(**self.run.read_config()["settings"])
         network = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Network)}
         adopted = dataclasses.replace(settings, **network | {k: v for k, v in settings.given().items() if k in network})
-        rates = {name: getattr(adopted, name) for name in REGULARISERS}
-        if describe(adopted) != describe(dataclasses.replace(stored, **rates)):
+        no_rates: dict[str, Any] = dict.fromkeys(REGULARISERS)
+        if describe(dataclasses.replace(adopted, **no_rates)) != describe(dataclasses.replace(stored, **no_rates)):
             raise UsageError(
                 f"The model settings differ from those of {self.run.path}. Leave them out to use that run's."
             )

@@ -114,10 +114,10 @@ def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
 
     trainer.take.replica_pass = overflowing
     scale.assign(1024)
-    before = trainer.model.get_weights()[0]
+    before = trainer.model.trainable_weights[0].numpy()
     assert trainer.fit()
     assert (scale.numpy(), trainer.optimizer.iterations.numpy()) == (512, trainer.steps - 1)
-    assert not np.array_equal(before, trainer.model.get_weights()[0])
+    assert not np.array_equal(before, trainer.model.trainable_weights[0].numpy())
     assert_identical_replicas(trainer)
 
 

@@ -81,7 +81,7 @@ def test_a_run_folder_is_never_overwritten(trained, shapes, caplog):
     same = TINY | {"epochs": 6, "val_fraction": 0.2, "data": shutil.copytree(shapes, "moved")}
     assert kf.train("run", **same) == trained.metrics
     assert "already finished" in caplog.text
-    with pytest.raises(ValueError, match="C was 2, now 3; seed was 0, now 1"):
+    with pytest.raises(ValueError, match=r"C was 2, now 3; local_drop .*; seed was 0, now 1"):
         kf.train("run", **same | {"C": 3, "seed": 1})
     with locked(Path("run"), "config.json"), pytest.raises(ValueError, match="Another process"):
         kf.train("run", **same)
