@@ -33,7 +33,7 @@ EXPERIMENTS: dict[str, tuple[Callable[[Lab], Data], Callable[[Figure, Data], Non
 @dataclasses.dataclass(frozen=True)
 class Flags(Checked):
     only: str = setting("Experiments, with commas between.", ",".join(EXPERIMENTS))
-    scale: str = setting("About half an hour each on two cores, or as published.", "small", choices=tuple(SCALES))
+    scale: str = setting("Sized for two cores, or as published.", "small", choices=tuple(SCALES))
     data: str | None = setting("Default: cifar10, and cifar100 for the depth study at the paper's scale.")
     output: str | None = setting("Where the runs, the data and the figures go. Default: runs/experiments-<scale>.")
     redraw: bool = setting("Only draw the figures again, from the JSON files in --output.", False)
