@@ -30,6 +30,12 @@ def check_range(name: str, value: Any, low: float, high: float = float("inf"), w
         raise UsageError(f"{message} The nearest valid value is {high if number > high else low}.")
 
 
+def check_format(folder: object, stored: int, known: int) -> None:
+    """Refuses a folder whose `stored` format version is newer than the `known` one."""
+    if stored > known:
+        raise UsageError(f"{folder} was written by a newer keras-fractal. Upgrade to open it.")
+
+
 def hint(word: str, choices: Collection[str]) -> str:
     """A sentence that names the closest choice, or nothing when none is close."""
     close = difflib.get_close_matches(word, choices, n=1)

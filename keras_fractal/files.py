@@ -1,9 +1,10 @@
-"""Writes a file so that a crash or a full disk leaves the old one whole."""
+"""Writes files so that a crash or a full disk leaves the old ones whole."""
 
 import contextlib
+import csv
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,3 +28,11 @@ def write_json(path: Path, content: Any) -> None:
     """Replaces `path` with indented JSON."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Replaces `path` with a table that has a column for every name in `rows`."""
+    with replacing(path) as partial, partial.open("w", newline="") as file:
+        table = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
+        table.writeheader()
+        table.writerows(rows)

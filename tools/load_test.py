@@ -23,7 +23,7 @@ import numpy as np
 import keras_fractal as kf
 from keras_fractal.cli import flags
 from keras_fractal.exporting.warmup import request_for
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

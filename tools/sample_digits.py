@@ -6,7 +6,7 @@ Usage: python -m tools.sample_digits FOLDER
 import sys
 from pathlib import Path
 
-from keras_fractal.data.dataset import to_pillow
+from keras_fractal.data.decoding import to_pillow
 from keras_fractal.data.sources import open_source
 from keras_fractal.data.splitting import default_fraction, divide
 

@@ -20,13 +20,14 @@ import numpy as np
 from keras_fractal.cli import flags
 from keras_fractal.data.dataset import Dataset, Split
 from keras_fractal.data.prefetch import prefetch
+from keras_fractal.fields import setting
 from keras_fractal.models.calibration import calibrate
 from keras_fractal.models.columns import column_numbers, with_column
 from keras_fractal.models.precision import set_precision
 from keras_fractal.training import recipes
 from keras_fractal.training.network import build_model, load_dataset, make_batches
 from keras_fractal.training.optimizers import make_optimizer
-from keras_fractal.training.settings import Settings, setting
+from keras_fractal.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

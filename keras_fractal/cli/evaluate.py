@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from keras_fractal.cli.report import print_scores
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

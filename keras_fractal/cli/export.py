@@ -5,7 +5,7 @@ Usage: keras-fractal export --run_dir=RUN [--export_dir=DIR]
 
 import dataclasses
 
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

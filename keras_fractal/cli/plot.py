@@ -6,7 +6,7 @@ Usage: keras-fractal plot --run_dir=RUN [--run_dir=RUN ...] [--output=curves.png
 import dataclasses
 from pathlib import Path
 
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

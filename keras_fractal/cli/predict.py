@@ -8,7 +8,7 @@ import json
 import sys
 
 from keras_fractal.errors import UsageError
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

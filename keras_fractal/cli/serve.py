@@ -6,7 +6,7 @@ Usage: keras-fractal serve --model_base_path=saved_models/NAME
 import dataclasses
 from pathlib import Path
 
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,9 @@ import dataclasses
 import json
 from pathlib import Path
 
-from keras_fractal.training.settings import Network, setting
+from keras_fractal.errors import UsageError
+from keras_fractal.fields import setting
+from keras_fractal.training.settings import Network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,6 @@ class Flags(Network):
 
 
 def run(flags: Flags) -> None:
-    from keras_fractal.errors import UsageError
     from keras_fractal.models.columns import column_numbers
     from keras_fractal.models.cost import cost
     from keras_fractal.models.fractal import Fractal

@@ -8,7 +8,8 @@ import dataclasses
 import re
 
 from keras_fractal.errors import UsageError
-from keras_fractal.training.settings import Settings, setting
+from keras_fractal.fields import setting
+from keras_fractal.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

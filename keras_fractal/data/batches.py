@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from keras_fractal.data.dataset import Dataset, to_pillow
+from keras_fractal.data.dataset import Dataset
+from keras_fractal.data.decoding import to_pillow
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from keras_fractal.data.decoding import UnreadableImage, read_image
+from keras_fractal.data.decoding import UnreadableImage, read_image, to_pillow
 from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.data.sources import Source
 from keras_fractal.data.store import Store
@@ -143,11 +143,6 @@ def typical_size(source: Source) -> tuple[int, int, bool]:
             continue  # `Split` names it.
     height, width = np.median(sizes or [(32, 32)], 0).astype(int).tolist()
     return height, width, len(set(sizes)) == 1
-
-
-def to_pillow(image: np.ndarray) -> Image.Image:
-    """Wraps `[height, width, 1 or 3]` pixels."""
-    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
 
 def _spaced(count: int, most: int) -> np.ndarray:

@@ -65,6 +65,11 @@ def read_image(file: Path | bytes, at_least: int | None = None) -> np.ndarray:
     return (pixels.swapaxes(0, 1) if swap else pixels)[:: -1 if rows else 1, :: -1 if columns else 1]
 
 
+def to_pillow(image: np.ndarray) -> Image.Image:
+    """Wraps `[height, width, 1 or 3]` pixels."""
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+
+
 def _flatten(image: Image.Image) -> np.ndarray:
     if image.mode.startswith("I;16"):
         return (np.asarray(image) >> 8).astype("uint8")[..., None]

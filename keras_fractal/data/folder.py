@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val)(?![a-z])")
 # With formats that are not read: such a file is reported, where a text file is passed over.
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
@@ -41,11 +42,14 @@ def scan(root: Path) -> dict[str, Classes]:
     """Lists `root/<class>/...` as one split named "all", or `root/<split>/<class>/...` by split."""
     folders = _classes(root)
     named = [name for name in folders if name.lower() in SPLITS]
-    nested = [name for name, paths in folders.items() if all(Path(path).parent.parent != root for path in paths)]
+
+    def is_nested(name: str) -> bool:
+        return all(Path(path).parent.parent != root for path in folders[name])
+
     # One such name among others is a class, such as "train" beside "bus", if images lie directly in it.
-    beside_classes = len(named) == 1 < len(folders) and named[0] not in nested
+    beside_classes = len(named) == 1 < len(folders) and not is_nested(named[0])
     if not named or beside_classes:
-        suspects = [name for name in nested if re.search(r"(?<![a-z])(train|test|val)(?![a-z])", name.lower())]
+        suspects = [name for name in folders if SPLIT_WORD.search(name.lower()) and is_nested(name)]
         if len(suspects) > 1:
             raise UsageError(f"{', '.join(suspects)} in {root} look like splits. Name them train, val and test.")
         return {"all": folders}

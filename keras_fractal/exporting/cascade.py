@@ -14,7 +14,7 @@ MAX_STAGES = 3
 QUANTILES = np.linspace(0, 1, 41)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Outcomes:
     """How every network did on a split. Row k - 1 is stage k, so the last is the full network.
 
@@ -27,6 +27,22 @@ class Outcomes:
     confidence: np.ndarray
     correct: np.ndarray
     multiply_adds: np.ndarray
+
+    @functools.cached_property
+    def frontier(self) -> list[tuple["Cascade", float]]:
+        """From cheap to dear, each cascade that is safer than all cheaper ones, and its bound on the loss."""
+        full = self.correct[-1].astype(int)
+        trials = []
+        for cascade in _candidates(self):
+            correct, cost = cascade.simulate(self)
+            # A gain on these images may be luck, so it earns no room.
+            loss = (max(np.sum(full - correct), 0) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
+            trials.append((cost, 0.0 if cascade.stages == (len(self.correct),) else float(loss), cascade))
+        best: list[tuple[Cascade, float]] = []
+        for _, loss, cascade in sorted(trials, key=lambda trial: trial[:2]):
+            if not best or best[-1][1] > loss:
+                best.append((cascade, loss))
+        return best
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,24 +69,7 @@ def fit(validation: Outcomes, tolerance: float) -> Cascade:
     The loss is counted with one standard error on top, so that it tends to hold on new images. With
     too few images to show that, the cascade is the full network alone.
     """
-    return next(cascade for cascade, loss in frontier(validation) if loss <= tolerance)
-
-
-@functools.lru_cache(1)
-def frontier(validation: Outcomes) -> list[tuple[Cascade, float]]:
-    """From cheap to dear, each cascade that is safer than all cheaper ones, and its bound on the loss."""
-    full = validation.correct[-1].astype(int)
-    trials = []
-    for cascade in _candidates(validation):
-        correct, cost = cascade.simulate(validation)
-        # A gain on these images may be luck, so it earns no room.
-        loss = (max(np.sum(full - correct), 0) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
-        trials.append((cost, 0.0 if cascade.stages == (len(validation.correct),) else float(loss), cascade))
-    best: list[tuple[Cascade, float]] = []
-    for _, loss, cascade in sorted(trials, key=lambda trial: trial[:2]):
-        if not best or best[-1][1] > loss:
-            best.append((cascade, loss))
-    return best
+    return next(cascade for cascade, loss in validation.frontier if loss <= tolerance)
 
 
 def _candidates(outcomes: Outcomes) -> Iterator[Cascade]:

@@ -77,7 +77,7 @@ class _Folder:
             return tf.nn.conv2d(x, self._value(conv.kernel, self.dtype), conv.strides, conv.padding.upper())
         kernel, shift = self._fold(conv, norm)
         if self.dtype == "bfloat16" and height * width <= 4 and (conv.kernel_size, conv.strides) == ((3, 3), (1, 1)):
-            # On so small a map, oneDNN's matrix product beats its convolution.
+            # On so small a map, oneDNN's matrix product beats its convolution. The shift fuses with it.
             y = tf.nn.bias_add(patches(x) @ tf.reshape(kernel, (-1, conv.filters)), shift)
             return tf.reshape(y, (-1, height, width, conv.filters))
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, conv.strides, conv.padding.upper()), shift)

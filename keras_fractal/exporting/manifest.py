@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from keras_fractal.data.view import View
-from keras_fractal.errors import UsageError
+from keras_fractal.errors import UsageError, check_format
 from keras_fractal.exporting.cascade import Cascade
 
 FORMAT_VERSION = 1
@@ -41,6 +41,7 @@ class Manifest:
         if not (folder / MANIFEST).is_file():
             raise UsageError(f"{folder} is not a SavedModel from `export`: it has no {MANIFEST}.")
         content = json.loads((folder / MANIFEST).read_bytes())
+        check_format(folder, content["format_version"], FORMAT_VERSION)
         view = View(tuple(content["view"]["shape"]), content["view"]["crop"])
         cascade = content["cascade"] and Cascade(**{name: tuple(value) for name, value in content["cascade"].items()})
         return cls(content["class_names"], view, content["precision"], content["column"], cascade)

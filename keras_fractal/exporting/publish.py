@@ -70,9 +70,8 @@ def export(
         scorer, images = Scorer(model), images.astype("uint8")
         outcomes = scorer.outcomes(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)), labels)
         samples = images[:CHECK_IMAGES]
-    return publish(
-        model, Path(export_dir), Manifest(names, View(shape, crop), precision, column), outcomes, tolerance, samples
-    )
+    manifest = Manifest(names, View(shape, crop), precision, column)
+    return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples)
 
 
 def publish(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from keras_fractal.data.dataset import to_pillow
+from keras_fractal.data.decoding import to_pillow
 
 WARMUP = Path("assets.extra/tf_serving_warmup_requests")
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fractal.layers.chain import Chain, Layers, infer_layers, run_layers
+from keras_fractal.layers.chain import Chain, Layers, run_layers
 from keras_fractal.layers.kernels import Tensor
 
 
@@ -56,7 +56,7 @@ class Branch(Chain):
 
     def call(self, x: Tensor, training: bool = False, live: Tensor = None, tracks: Tensor = None) -> Tensor:
         if not training:
-            return infer_layers(self.steps, x)
+            return super().call(x)
         # State passes through the condition as values: JAX and XLA replicas allow no update inside.
         variables = [variable for layer in self.steps for variable in layer.variables]
         values = {id(variable): variable.value for variable in variables}

@@ -128,6 +128,6 @@ class ResidualUnit(keras.layers.Layer):
         return keras.KerasTensor(self.connect(x, build_layers).shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("filters", "strides", "version", "bottleneck", "shortcut", "placement")
-        names += ("shortcut_scale", "residual_scale", "preactivate", "seed")  # type: ignore[assignment]
+        names = ["filters", "strides", "version", "bottleneck", "shortcut", "placement"]
+        names += ["shortcut_scale", "residual_scale", "preactivate", "seed"]
         return super().get_config() | {name: getattr(self, name) for name in names}

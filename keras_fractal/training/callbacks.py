@@ -1,7 +1,6 @@
 """What happens beside the steps: progress, checkpoints, logs and signals."""
 
 import contextlib
-import csv
 import signal
 import sys
 import threading
@@ -13,7 +12,7 @@ import keras
 import tensorflow as tf
 from tqdm import tqdm
 
-from keras_fractal.files import replacing
+from keras_fractal.files import replacing, write_csv
 from keras_fractal.training.folder import RunFolder
 from keras_fractal.training.trainer import Trainer
 
@@ -83,11 +82,7 @@ class Record(keras.callbacks.Callback):
             with self.writer.as_default():
                 tf.summary.scalar(name, value, epoch + 1)
         self.writer.flush()
-        history = self.trainer.history
-        with replacing(self.folder.history) as partial, partial.open("w", newline="") as file:
-            table = csv.DictWriter(file, dict.fromkeys(name for row in history for name in row))
-            table.writeheader()
-            table.writerows(history)
+        write_csv(self.folder.history, self.trainer.history)
         self.save()
 
     def save(self) -> None:

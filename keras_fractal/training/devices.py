@@ -74,9 +74,14 @@ class Devices:
         """Whether this process writes the run folder."""
         return 0 in self.local_replicas
 
+    @property
+    def on_one_machine(self) -> bool:
+        """Whether this process has every replica."""
+        return len(self.local_replicas) == self.replicas
+
     def from_chief(self, function: Callable[[], bytes]) -> bytes:
         """Calls `function` on the chief, and gives every worker its result or its `UsageError`."""
-        if len(self.local_replicas) == self.replicas:
+        if self.on_one_machine:
             return function()
         message = b""
         if self.is_chief:

@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 import keras
 
-from keras_fractal.errors import UsageError
+from keras_fractal.errors import UsageError, check_format
 from keras_fractal.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -36,6 +36,11 @@ def locked(folder: Path, marker: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def identify(settings: Settings, fingerprint: str) -> dict[str, Any]:
+    """What a run or a search stores of its settings and its data, for `check_same`."""
+    return {"settings": dataclasses.asdict(settings), "data_fingerprint": fingerprint}
 
 
 def check_same(
@@ -72,11 +77,10 @@ class RunFolder:
         """The content of `config.json`."""
         try:
             config = json.loads(self.config.read_bytes())
-            newer = config["format_version"] > FORMAT_VERSION
+            version = int(config["format_version"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.path} is not a run folder: it has no config.json from `train`.") from error
-        if newer:
-            raise UsageError(f"{self.path} was written by a newer keras-fractal. Upgrade to open it.")
+        check_format(self.path, version, FORMAT_VERSION)
         return config
 
     def read_history(self) -> list[dict[str, float]]:

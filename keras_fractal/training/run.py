@@ -103,7 +103,7 @@ class Run:
         report = accuracies(outcomes.correct)
         report |= {"multiply_adds": full, "column_multiply_adds": dict(zip(report["columns"], columns, strict=True))}
         if columns and (validation := self._validation[0]):
-            curve = [scored(choice) for choice, _ in cascade.frontier(validation)]
+            curve = [scored(choice) for choice, _ in validation.frontier]
             report["anytime"] = scored(cascade.fit(validation, tolerance)) | {"tolerance": tolerance, "curve": curve}
         return report
 

@@ -4,39 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fractal.errors import UsageError, check_choice, check_range
+from keras_fractal.errors import UsageError, check_range
+from keras_fractal.fields import Checked, setting
 
 Numbers = float | tuple[Any, ...]
 """One number, or several in a row."""
-
-
-def setting(about: str, default: Any = None, **rules: Any) -> Any:
-    """A field with its help.
-
-    `rules` may hold `choices`, a `range`, `required`, and `free` if a run may resume with another
-    value. A flag may also `repeat`, or have a value for when it is `bare`.
-    """
-    return dataclasses.field(default=default, metadata={"help": about, **rules})
-
-
-@dataclasses.dataclass(frozen=True)
-class Checked:
-    """A dataclass that holds each field to its rules. `None` leaves the choice to the program."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _tuples(getattr(self, field.name))
-            object.__setattr__(self, field.name, value.__fspath__() if hasattr(value, "__fspath__") else value)
-            if field.metadata.get("required") and not value:
-                raise UsageError(f"--{field.name} is required. {field.metadata['help']}")
-            if value is not None and "choices" in field.metadata:
-                check_choice(field.name, value, field.metadata["choices"])
-            if value is not None and "range" in field.metadata:
-                check_range(field.name, value, *field.metadata["range"])
-
-    def given(self) -> dict[str, Any]:
-        """The fields that have a value."""
-        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +131,3 @@ class Settings(Network):
         return [
             f"{name} was {then[name]}, now {getattr(self, name)}" for name in fixed if then[name] != getattr(self, name)
         ]
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

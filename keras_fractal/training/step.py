@@ -40,14 +40,17 @@ class Step:
         self.network = keras.Model(model.inputs[0], model.get_layer("logits").output)
         state = self.network.non_trainable_variables
         self.statistics = [variable for variable in state if variable.name != "seed_generator_state"]
-        self.shared_seeds = {id(layer.seed_generator.state) for layer in model.layers if isinstance(layer, DropPath)}
+        # Every replica draws the same from these, so all take the same sub-network.
+        self.samplers = {id(layer.seed_generator.state) for layer in model.layers if isinstance(layer, DropPath)}
         self.replica_pass = tf.function(self._pass, jit_compile=True, autograph=False) if devices.xla else self._pass
         self.traced = tf.function(self._run, autograph=False)
 
     def run(self, *arguments: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
         """`_run` as a graph. Under drop-path, constant folding would store the zeros of every dead branch."""
+        if not self.samplers:
+            return self.traced(*arguments)
         before = tf.config.optimizer.get_experimental_options().get("constant_folding", True)
-        tf.config.optimizer.set_experimental_options({"constant_folding": before and not self.shared_seeds})
+        tf.config.optimizer.set_experimental_options({"constant_folding": False})
         try:
             return self.traced(*arguments)
         finally:
@@ -122,7 +125,7 @@ class Step:
         # Random states follow from the step, so that a resumed run draws what it would have drawn.
         for i, variable in enumerate(variables):
             if id(variable) not in values:
-                stream = (settings.seed << 32) + (i << 12) + replica * int(id(variable) not in self.shared_seeds)
+                stream = (settings.seed << 32) + (i << 12) + replica * int(id(variable) not in self.samplers)
                 values[id(variable)] = tf.stack([stream, step * DRAWS_PER_STEP])
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)

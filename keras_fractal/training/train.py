@@ -28,7 +28,7 @@ from keras_fractal.plots.curves import plot_curves
 from keras_fractal.training import recipes
 from keras_fractal.training.callbacks import Progress, Record, pausing_on_signals
 from keras_fractal.training.devices import Devices
-from keras_fractal.training.folder import FORMAT_VERSION, RunFolder, check_same, locked
+from keras_fractal.training.folder import FORMAT_VERSION, RunFolder, check_same, identify, locked
 from keras_fractal.training.network import build_model, check_network, load_dataset
 from keras_fractal.training.run import Run, export_root
 from keras_fractal.training.settings import Settings
@@ -83,7 +83,7 @@ def train(
         if finished := devices.from_chief(claim):
             logger.warning("The run in %s has already finished. Pass a new `run_dir` to train again.", folder.path)
             return json.loads(finished)
-        identity = {"settings": dataclasses.asdict(resolved), "data_fingerprint": fingerprint}
+        identity = identify(resolved, fingerprint)
         chiefs = json.loads(devices.from_chief(json.dumps(identity).encode))
         check_same(chiefs, resolved, fingerprint, "The chief has started another run than this worker")
 
@@ -168,7 +168,7 @@ def _save(trainer: Trainer, folder: RunFolder, outcomes: dict[str, Outcomes]) ->
     if split := trainer.dataset.held_out.get("validation"):
         samples = np.stack([split[i] for i in np.linspace(0, len(split) - 1, CHECK_IMAGES).astype(int)])
         with replacing(folder.validation) as partial:
-            np.savez(partial, samples=samples, **vars(outcomes["validation"]))
+            np.savez(partial, samples=samples, **dataclasses.asdict(outcomes["validation"]))
     with replacing(folder.model) as partial:
         trainer.model.save(partial)
     if trainer.history:

@@ -78,7 +78,7 @@ class HyperModel(keras_tuner.HyperModel):
         self.column, self.limits = column, {"parameters": max_parameters, "multiply_adds": max_multiply_adds}
         given = Settings(**settings)
         self.devices = Devices.open(given)
-        if len(self.devices.local_replicas) < self.devices.replicas:
+        if not self.devices.on_one_machine:
             raise UsageError("A trial runs on one machine. Share a search through KerasTuner's chief and workers.")
         divided, source = recipes.open_data(given)
         if "validation" not in source.splits:

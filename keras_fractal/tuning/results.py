@@ -1,13 +1,12 @@
 """What a search leaves: a table, a plot and the best trial's flags."""
 
-import csv
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from keras_fractal.errors import UsageError
-from keras_fractal.files import StrPath, replacing
+from keras_fractal.files import StrPath, replacing, write_csv
 from keras_fractal.plots.tradeoff import plot_trials
 from keras_fractal.training.settings import Settings
 from keras_fractal.tuning.hypermodel import FAILURES
@@ -36,10 +35,7 @@ def write_results(
     scored = [row for row in rows if row["status"] == "done"]
     for row in rows:
         row["frontier"] = row in scored and not any(_beats(other, row) for other in scored)
-    with replacing(folder / "trials.csv") as partial, partial.open("w", newline="") as file:
-        table = csv.DictWriter(file, rows[0])
-        table.writeheader()
-        table.writerows(rows)
+    write_csv(folder / "trials.csv", rows)
     if not scored:
         raise UsageError(f"No trial has a score; {folder / 'trials.csv'} says why. Change the limits or the ranges.")
     plot_trials(scored, folder / "trials.png")

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import gc
 import json
 import logging
@@ -15,9 +14,9 @@ import keras
 import keras_tuner
 import psutil
 
-from keras_fractal.errors import UsageError, check_choice, check_range
+from keras_fractal.errors import UsageError, check_choice, check_format, check_range
 from keras_fractal.files import StrPath, write_json
-from keras_fractal.training.folder import check_same, locked
+from keras_fractal.training.folder import check_same, identify, locked
 from keras_fractal.tuning.hypermodel import FAILURES, Failure, HyperModel
 from keras_fractal.tuning.oracles import TUNERS, make_oracle
 from keras_fractal.tuning.results import write_results
@@ -58,15 +57,13 @@ def tune(
     with contextlib.nullcontext() if worker else locked(folder, SEARCH):
         if (folder / SEARCH).exists():
             stored = json.loads((folder / SEARCH).read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{folder} was written by a newer keras-fractal. Upgrade to open it.")
+            check_format(folder, stored["format_version"], FORMAT_VERSION)
             changed = [
                 f"{k} was {stored[k]}, now {v}" for k, v in json.loads(json.dumps(search)).items() if stored[k] != v
             ]
             check_same(stored, defaults, fingerprint, f"{folder} holds another search", also=changed)
         elif not worker:
-            identity = {"settings": dataclasses.asdict(defaults), "data_fingerprint": fingerprint}
-            write_json(folder / SEARCH, {"format_version": FORMAT_VERSION, **identity, **search})
+            write_json(folder / SEARCH, {"format_version": FORMAT_VERSION, **identify(defaults, fingerprint), **search})
         space.declare(axes := keras_tuner.HyperParameters())
         oracle = make_oracle(tuner, axes, max_trials, defaults.epochs or 1, defaults.seed)
         runner = _Runner(oracle, hypermodel, str(folder), ".trials" if worker else "trials")

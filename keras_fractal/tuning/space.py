@@ -9,7 +9,7 @@ import keras_tuner
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.models.fractal import MAX_COLUMNS, MAX_DROPOUT, Fractal
+from keras_fractal.models.fractal import MAX_BLOCKS, MAX_COLUMNS, MAX_DROPOUT, Fractal
 from keras_fractal.models.resnet import MAX_DEPTH
 from keras_fractal.training.network import describe
 from keras_fractal.training.settings import Settings
@@ -23,7 +23,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "global_drop": (0.0, 1),
     "dropout": (0.0, MAX_DROPOUT),
     "depth": (8, MAX_DEPTH),
-    "B": (1, 10),
+    "B": (1, MAX_BLOCKS),
     "C": (1, MAX_COLUMNS),
 }
 ON_REQUEST = ("B", "C")

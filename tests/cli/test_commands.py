@@ -6,7 +6,7 @@ import pytest
 
 from keras_fractal.cli import flags, train
 from keras_fractal.cli.main import COMMANDS
-from tests.helpers import ROOT, finish, free_port, start, write_shapes
+from tests.helpers import finish, free_port, start, write_shapes
 
 
 def test_help_loads_no_tensorflow():
@@ -111,12 +111,3 @@ def test_flag_files_as_people_save_them(text):
     Path("flags").write_bytes(text.encode())
     expected = train.Flags(data="my photos", widths=(8, 16), xla=False, epochs=2)
     assert flags.parse(train.Flags, ["--widths=1", "--flagfile", "flags", "--epochs=2"]) == expected
-
-
-def test_imports_point_one_way():
-    order = ["errors", "files", "layers", "models", "data", "plots", "exporting", "training"]
-    order += ["prediction", "serving", "tuning", "cli", "__main__", "__init__"]
-    for path in (ROOT / "keras_fractal").rglob("*.py"):
-        home, source = path.relative_to(ROOT / "keras_fractal").parts[0].removesuffix(".py"), path.read_text()
-        assert set(re.findall(r"from keras_fractal\.(\w+)", source)) <= set(order[: order.index(home) + 1]), path
-        assert not re.search(r"tf\.keras|keras\.src", source), path

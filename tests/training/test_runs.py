@@ -148,3 +148,15 @@ def test_format_1_opens_resumes_and_serves():
     assert kf.train("stored/run", export=False, **run.settings.given())["examples"] == 179
     for again, stored in zip(kf.Run("stored/run").model.trainable_weights, run.model.trainable_weights, strict=True):
         np.testing.assert_array_equal(again, stored)
+
+
+@pytest.mark.parametrize(
+    ("file", "opener"),
+    [("run/config.json", kf.Run), ("export/1/assets.extra/keras_fractal.json", kf.Classifier.of_saved_model)],
+)
+def test_a_newer_format_is_refused(file, opener):
+    shutil.copytree(ROOT / "tests/formats/1", "stored")
+    path = Path("stored", file)
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="written by a newer keras-fractal"):
+        opener(Path("stored", file.split("/")[0]))

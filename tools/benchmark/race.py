@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_fractal.training.settings import Checked, setting
+from keras_fractal.fields import Checked, setting
 
 Contestant = Callable[[], float]
 """Does one round's work, and returns its amount, such as the number of images."""

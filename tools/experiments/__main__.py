@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from keras_fractal.cli import flags
 from keras_fractal.errors import UsageError, check_choice
+from keras_fractal.fields import Checked, setting
 from keras_fractal.files import write_json
 from keras_fractal.plots.canvas import canvas
-from keras_fractal.training.settings import Checked, setting
 from tools.experiments import fractals, resnets
 from tools.experiments.drawing import Data
 from tools.experiments.lab import SCALES, Lab

@@ -1,0 +1,39 @@
+"""Dataclass fields that carry their help and their rules. Settings and flags are declared with them."""
+
+import dataclasses
+from typing import Any
+
+from keras_fractal.errors import UsageError, check_choice, check_range
+
+
+def setting(about: str, default: Any = None, **rules: Any) -> Any:
+    """A field with its help.
+
+    `rules` may hold `choices`, a `range`, `required`, and `free` if a run may resume with another
+    value. A flag may also `repeat`, or have a value for when it is `bare`.
+    """
+    return dataclasses.field(default=default, metadata={"help": about, **rules})
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """A dataclass that holds each field to its rules. `None` leaves the choice to the program."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _tuples(getattr(self, field.name))
+            object.__setattr__(self, field.name, value.__fspath__() if hasattr(value, "__fspath__") else value)
+            if field.metadata.get("required") and not value:
+                raise UsageError(f"--{field.name} is required. {field.metadata['help']}")
+            if value is not None and "choices" in field.metadata:
+                check_choice(field.name, value, field.metadata["choices"])
+            if value is not None and "range" in field.metadata:
+                check_range(field.name, value, *field.metadata["range"])
+
+    def given(self) -> dict[str, Any]:
+        """The fields that have a value."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
