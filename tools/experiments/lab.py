@@ -40,7 +40,7 @@ SCALES = {
             "depth": _SUBSET | {"epochs": 24},
             "identity": _SUBSET | {"epochs": 16, "warmup_steps": 100},
             "fractal": _SUBSET | {"epochs": 24},
-            "regularisation": _SUBSET | {"epochs": 40, "model": "fractalnet20_narrow"},
+            "regularisation": _SUBSET | {"train_examples": 5_000, "epochs": 60, "model": "fractalnet20_narrow"},
         },
     ),
     "paper": Scale(
