@@ -26,6 +26,7 @@ py_test(
         "docs/**",
         "pyproject.toml",
         "saved_models/README.md",
+        "saved_models/cifar10_example/**",
         "tests/formats/**",
     ]),
     main = "tests/__main__.py",

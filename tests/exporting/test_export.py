@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from keras_fractal.data.decoding import read_image
 from keras_fractal.exporting import cascade, codecs, signatures
 from keras_fractal.exporting.folding import infer
 from keras_fractal.exporting.manifest import Manifest
-from keras_fractal.exporting.warmup import WARMUP
+from keras_fractal.exporting.warmup import WARMUP, request_for
 from keras_fractal.models.columns import column_numbers, with_column
-from tests.helpers import CLASSES, finish, perturb, pixels, start
+from tests.helpers import CLASSES, ROOT, finish, perturb, photo, pixels, start
 from tests.images import SAMPLES
 
 SERVED = {name: content for name, (content, _) in SAMPLES.items() if "TIFF" not in name}
@@ -177,3 +178,22 @@ def test_warm_up_records_are_prediction_logs(exported):
         tensor = tf.make_ndarray(TensorProto.FromString(field(request, 2, 2)))  # .inputs
         assert loaded.signatures[names[-1]](**{field(request, 2, 1).decode(): tensor})["label"].shape == (1,)
     assert sorted(names) == sorted(loaded.signatures)
+
+
+def test_the_example_is_small_and_has_the_signatures_that_its_page_lists():
+    example = ROOT / "saved_models/cifar10_example/1"
+    assert sum(path.stat().st_size for path in example.rglob("*") if path.is_file()) < 10e6
+    page, loaded = (ROOT / "saved_models/README.md").read_text(), tf.saved_model.load(str(example)).signatures
+    assert set(loaded) == set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*", page, re.MULTILINE))))
+    assert all(name in page for name in Manifest.read(example).class_names)
+    images = np.stack([np.asarray(photo(32, 32, seed)) for seed in range(8)])
+    answers = [
+        loaded[name](**request_for(name, images))["label"].numpy() for name in ("serving_default", "serve_bytes")
+    ]
+    assert answers[0].tolist() == answers[1].tolist()
+    assert len(set(answers[0])) > 1
+
+
+def test_export_expands_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert kf.export(kf.build("fractal", B=1, C=1, widths=(4,)), "~/model") == tmp_path / "home/model/1"

@@ -30,6 +30,8 @@ class Scale:
 
 
 _SUBSET = {"train_examples": 10_000, "val_fraction": 0.02}
+# Under the paper's SGD, a deep column needs several times the small scale's steps to leave its first plateau.
+_QUICK = _SUBSET | {"optimizer": "muon", "learning_rate": 0.04, "schedule": "linear", "warmup_steps": 50}
 SCALES = {
     "small": Scale(
         depths=(20, 56),
@@ -38,9 +40,9 @@ SCALES = {
         studied=4,
         settings={
             "depth": _SUBSET | {"epochs": 24},
-            "identity": _SUBSET | {"epochs": 16, "warmup_steps": 100},
-            "fractal": _SUBSET | {"epochs": 24},
-            "regularisation": _SUBSET | {"train_examples": 5_000, "epochs": 60, "model": "fractalnet20_narrow"},
+            "identity": _SUBSET | {"epochs": 12, "warmup_steps": 80},
+            "fractal": _QUICK | {"epochs": 24},
+            "regularisation": _QUICK | {"train_examples": 5_000, "epochs": 40, "model": "fractalnet20_narrow"},
         },
     ),
     "paper": Scale(
