@@ -128,7 +128,8 @@ def test_memory_stays_flat_at_ten_times_the_photographs(tmp_path):
 def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, monkeypatch):
     from tensorflow_datasets.image_classification import mnist
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "prepared"))
+    # TFDS_DATA_DIR is read only on import.
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "prepared"))
     for prefix, split, count in (("train", "TRAIN", 20), ("t10k", "TEST", 10)):
         monkeypatch.setattr(mnist, f"_{split}_EXAMPLES", count)
         labels = np.arange(count, dtype="uint8") % 10
@@ -139,7 +140,7 @@ def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, m
     assert (source.class_names[1], source.survives_mirroring()) == ("Trouser", True)
     assert {name: len(indices) for name, indices in source.splits.items()} == {"train": 20, "test": 10}
     assert [source.read(i, None).max() - 100 for i in range(30)] == source.labels.tolist()
-    assert not (tmp_path / "prepared/fashion_mnist").exists()
+    assert [path.name for path in (tmp_path / "prepared").iterdir()] == ["archives"]
 
 
 def test_a_large_set_of_photographs_is_kept_as_jpegs_that_look_the_same(tmp_path, monkeypatch):
