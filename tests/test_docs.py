@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from keras_fractal.cli import flags
+from keras_fractal.cli import flags, train
 from keras_fractal.cli.main import COMMANDS
+from keras_fractal.training.settings import Settings
 from tests.helpers import ROOT, photo, write_shapes
 
 PAGES = [ROOT / "README.md", ROOT / "saved_models/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,14 +34,27 @@ def test_snippets_run_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_command_has_valid_flags():
+@pytest.fixture
+def best_flags():
     Path("runs/search").mkdir(parents=True)
     Path("runs/search/best.flags").touch()
+
+
+def test_every_command_has_valid_flags(best_flags):
     parsed = {
         type(flags.parse(importlib.import_module(f"keras_fractal.cli.{name}").Flags, arguments))
         for name, *arguments in commands()
     }
     assert len(parsed) == len(COMMANDS)
+
+
+def test_no_two_trainings_claim_one_folder(best_flags):
+    claims = {}
+    for _, *arguments in (command for command in commands() if command[0] == "train"):
+        given = flags.parse(train.Flags, arguments)
+        settings = Settings(**{name: getattr(given, name) for name in vars(Settings())})
+        first = claims.setdefault(given.run_dir or (given.data, given.name()), settings)
+        assert not settings.differences(vars(first)), arguments
 
 
 def test_the_quick_commands_run(cli):

@@ -8,9 +8,16 @@ Data = dict[str, Any]
 """What an experiment measures, as its JSON file holds it."""
 
 
-def label(axes: Axes, title: str, x: str, y: str) -> None:
+def label(axes: Axes, title: str, x: str, y: str, headroom: float = 0.0) -> None:
+    """Names the axes and adds the legend. `headroom`, a share of the highest value, makes room for it above."""
     axes.set(title=title, xlabel=x, ylabel=y)
-    axes.legend(fontsize="small")
+    if headroom:
+        axes.set_ylim(0, axes.dataLim.ymax * (1 + headroom))
+    if axes.get_yscale() == "log":
+        # The usual labels are formulas, which the canvas leaves unparsed.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    axes.legend(fontsize="small", columnspacing=0.8, **({"loc": "upper center", "ncols": 2} if headroom else {}))
 
 
 def draw_curves(axes: Axes, runs: Data, title: str) -> None:

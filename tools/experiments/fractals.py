@@ -90,4 +90,4 @@ def draw_regularisation(figure: Figure, data: Data) -> None:
         bars = final.bar(np.arange(len(data)) + 0.4 * i - 0.2, values, 0.4, color=("0.3", "0.7")[i], label=name)
         final.bar_label(bars, fmt="%.1f")
     final.set_xticks(range(len(data)), list(data))
-    label(final, "At the end", "", "Test error (%)")
+    label(final, "At the end", "", "Test error (%)", headroom=0.2)

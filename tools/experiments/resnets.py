@@ -52,8 +52,8 @@ def draw_degradation(figure: Figure, data: Data) -> None:
                 depths, [run[split] for run in runs.values()], line, color=f"C{i + 4}", label=f"{family}, {split}"
             )
         paper = {depth: error for depth, error in PAPER[family].items() if depth <= max(depths)}
-        final.plot(list(paper), list(paper.values()), "x:", color=f"C{i + 4}", label=f"{family}, paper's test")
-    label(final, "Final error", "Layers", "Error (%)")
+        final.plot(list(paper), list(paper.values()), "x:", color=f"C{i + 4}", label=f"{family}, paper")
+    label(final, "Final error", "Layers", "Error (%)", headroom=0.3)
 
 
 def identity(lab: Lab) -> Data:
@@ -104,12 +104,14 @@ def responses(lab: Lab) -> Data:
 
 
 def draw_responses(figure: Figure, data: Data) -> None:
-    ordered, ranked = figure.subplots(1, 2, sharey=True)
+    ordered, ranked = figure.subplots(1, 2)
     depths = list(dict.fromkeys(name.split("-")[1] for name in data))
     for name, values in data.items():
         family, depth = name.split("-")
         style = {"color": f"C{depths.index(depth)}", "linestyle": "--" if family == "plain" else "-", "label": name}
-        ordered.plot(range(1, len(values) + 1), values, **style)
+        ordered.semilogy(range(1, len(values) + 1), values, **style)
         ranked.plot(range(1, len(values) + 1), sorted(values, reverse=True), **style)
     label(ordered, "Layer responses", "Layer, from the input", "Standard deviation")
-    label(ranked, "The same, sorted", "Rank", "")
+    every = np.concatenate(list(data.values()))
+    ranked.set_ylim(0.95 * every.min(), 1.3 * np.median(every))
+    label(ranked, "The same, sorted and enlarged", "Rank", "")
