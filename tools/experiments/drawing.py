@@ -17,7 +17,9 @@ def label(axes: Axes, title: str, x: str, y: str, headroom: float = 0.0) -> None
         # The usual labels are formulas, which the canvas leaves unparsed.
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
-    axes.legend(fontsize="small", columnspacing=0.8, **({"loc": "upper center", "ncols": 2} if headroom else {}))
+    axes.legend(
+        fontsize="small", columnspacing=0.8, loc="upper center" if headroom else "best", ncols=2 if headroom else 1
+    )
 
 
 def draw_curves(axes: Axes, runs: Data, title: str) -> None:
