@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "FractalJoin": "layers",
@@ -16,12 +16,13 @@ _HOMES = {
     "build": "models.registry",
     "list_models": "models.registry",
     "extract_column": "models.columns",
+    "fold": "models.folding",
     "cost": "models.cost",
     "calibrate": "models.calibration",
     "export": "exporting.publish",
-    "Settings": "training.settings",
+    "Settings": "config.settings",
     "train": "training.train",
-    "Run": "training.run",
+    "Run": "runs.run",
     "Classifier": "prediction",
     "HyperModel": "tuning.hypermodel",
     "tune": "tuning.search",
@@ -39,5 +40,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-# `keras.saving.load_model` finds the layers whichever of the two packages is imported first.
+# `keras.saving.load_model` must find the layers. A plain import here would load Keras for `--help` too.
 wrapt.register_post_import_hook(lambda keras: importlib.import_module(f"{__name__}.layers"), "keras")

@@ -1,6 +1,7 @@
 """The error for a user's mistake, and the checks that raise it."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -34,6 +35,11 @@ def check_format(folder: object, stored: int, known: int) -> None:
     """Refuses a folder whose `stored` format version is newer than the `known` one."""
     if stored > known:
         raise UsageError(f"{folder} was written by a newer keras-fractal. Upgrade to open it.")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether `error` says that a write found no room."""
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def hint(word: str, choices: Collection[str]) -> str:

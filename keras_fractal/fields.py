@@ -35,5 +35,12 @@ class Checked:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+def left_open(kind: type) -> type:
+    """A dataclass with the settings of `kind`, their help and their rules, in which each may be `None`."""
+    declared = [field for field in dataclasses.fields(kind) if "help" in field.metadata]
+    fields = [(field.name, field.type, dataclasses.field(default=None, metadata=field.metadata)) for field in declared]
+    return dataclasses.make_dataclass(f"Open{kind.__name__}", fields, bases=(Checked,), frozen=True)
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

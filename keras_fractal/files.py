@@ -1,4 +1,4 @@
-"""Writes files so that a crash or a full disk leaves the old ones whole."""
+"""Writes files so that a crash or a full disk leaves the old ones whole, and names those that are not."""
 
 import contextlib
 import csv
@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from keras_fractal.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 
@@ -22,6 +24,17 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(path: Path, mend: str = "Put back a copy.") -> Iterator[None]:
+    """Blames `path` for what goes wrong in the block. Each library has errors of its own for half a file."""
+    try:
+        yield
+    except (UsageError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{path} is damaged or incomplete ({type(error).__name__}). {mend}") from error
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -9,28 +9,26 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fractal.data.decoding import UnreadableImage, read_image
 from keras_fractal.data.folder import find_images
 from keras_fractal.data.prefetch import THREADS, prefetch
-from keras_fractal.data.view import View
+from keras_fractal.data.view import View, batch_for
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.exporting.folding import infer
-from keras_fractal.exporting.manifest import Manifest, find_version
-from keras_fractal.exporting.scoring import batch_for
+from keras_fractal.exporting.manifest import Manifest, find_version, load_saved_model
 from keras_fractal.files import StrPath
 from keras_fractal.models import pretrained
 from keras_fractal.models.columns import column_numbers
+from keras_fractal.models.folding import fold
 from keras_fractal.models.registry import build
-from keras_fractal.training.run import Run
+from keras_fractal.runs.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
     """A function from uint8 images of one shape to probabilities, and the names of its classes."""
 
-    function: Callable[[np.ndarray], tf.Tensor]
+    function: Callable[[np.ndarray], Any]
     view: View
     class_names: list[str]
 
@@ -41,9 +39,7 @@ class Classifier:
         """Uses the full network, or with a `signature` such as "column_1" that column."""
         columns = {"serving_default": None} | {f"column_{column}": column for column in column_numbers(model)}
         check_choice("signature", signature, columns)
-        spec = tf.TensorSpec((None, *view.shape), "uint8")
-        function = tf.function(lambda images: infer(model, images, columns[signature]), [spec], autograph=False)
-        return cls(function, view, class_names)
+        return cls(fold(model, columns[signature]).predict_on_batch, view, class_names)
 
     @classmethod
     def of_run(cls, run_dir: StrPath, signature: str = "serving_default") -> "Classifier":
@@ -64,7 +60,7 @@ class Classifier:
     def of_saved_model(cls, path: StrPath, signature: str = "serving_default") -> "Classifier":
         """Uses a version folder, or the newest version under `path`."""
         folder = find_version(Path(path).expanduser())
-        manifest, loaded = Manifest.read(folder), tf.saved_model.load(str(folder))
+        manifest, loaded = Manifest.read(folder), load_saved_model(folder)
         check_choice("signature", signature, sorted(set(loaded.signatures) - {"serve_bytes"}))
         return cls(
             lambda images: loaded.signatures[signature](images=images)["probabilities"],
@@ -81,7 +77,7 @@ class Classifier:
         groups = (files[start : start + size] for start in range(0, len(files), size))
         for batch in prefetch(lambda group: [self._read(path) for path in group], groups):
             images = [image for _, image in batch if not isinstance(image, str)]
-            rows = iter(self.function(np.stack(images)).numpy() if images else ())
+            rows = iter(np.asarray(self.function(np.stack(images))) if images else ())
             for path, image in batch:
                 if isinstance(image, str):
                     yield {"path": path, "error": image}
@@ -93,9 +89,9 @@ class Classifier:
 
     def _read(self, path: str) -> tuple[str, np.ndarray | str]:
         try:
-            return path, "no images in this folder" if os.path.isdir(path) else self.view.of_array(
-                read_image(Path(path))
-            )
+            if os.path.isdir(path):
+                return path, "no images in this folder"
+            return path, self.view.of_array(read_image(Path(path)))
         except UnreadableImage as error:
             return path, str(error)
 

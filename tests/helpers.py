@@ -17,6 +17,21 @@ CLASSES = ["$a$, b", "café", "猫"]
 TINY = {"B": 1, "C": 2, "widths": (8,), "epochs": 2, "batch_size": 16, "precision": "float32"}
 
 
+class Unit(keras.layers.Layer):
+    """A unit as users write one: it has statistics, and cannot be made again from a config."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.conv, self.norm = keras.layers.Conv2D(width, 1), keras.layers.BatchNormalization()
+
+    def build(self, shape):
+        self.conv.build(shape)
+        self.norm.build(self.conv.compute_output_shape(shape))
+
+    def call(self, x):
+        return self.norm(self.conv(x))
+
+
 def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 

@@ -8,7 +8,8 @@ import pytest
 
 from keras_fractal.cli import flags, train
 from keras_fractal.cli.main import COMMANDS
-from keras_fractal.training.settings import Settings
+from keras_fractal.config.network import model_name
+from keras_fractal.config.settings import Settings
 from tests.helpers import ROOT, photo, write_shapes
 
 PAGES = [ROOT / "README.md", ROOT / "saved_models/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,9 +53,8 @@ def test_no_two_trainings_claim_one_folder(best_flags):
     claims = {}
     for _, *arguments in (command for command in commands() if command[0] == "train"):
         given = flags.parse(train.Flags, arguments)
-        settings = Settings(**{name: getattr(given, name) for name in vars(Settings())})
-        first = claims.setdefault(given.run_dir or (given.data, given.name()), settings)
-        assert not settings.differences(vars(first)), arguments
+        settings = Settings(**{name: getattr(given, name) for name in vars(Settings())}).for_plan()
+        assert claims.setdefault(given.run_dir or (given.data, model_name(settings)), settings) == settings, arguments
 
 
 def test_the_quick_commands_run(cli):

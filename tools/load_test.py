@@ -71,7 +71,7 @@ async def load(url: str, files: list[bytes], expected: np.ndarray, clients: int,
 def main() -> None:
     given = flags.parse(Flags, sys.argv[1:])
     run, url = kf.Run(given.run_dir), f"http://127.0.0.1:{given.port}/v1/models/model"
-    images = next(run.images()[0].batches(500))
+    images = next(run.images().batches(500))
     files = request_for("serve_bytes", images)["image_bytes"].numpy().tolist()
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder, "model")

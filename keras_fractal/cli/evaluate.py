@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from keras_fractal.cli.report import print_scores
+from keras_fractal.errors import UsageError
 from keras_fractal.fields import Checked, setting
 
 
@@ -25,9 +26,11 @@ class Flags(Checked):
 
 def run(flags: Flags) -> None:
     from keras_fractal.plots.tradeoff import plot_anytime
-    from keras_fractal.training.run import Run
+    from keras_fractal.runs.run import Run
 
     finished = Run(flags.run_dir)
+    if flags.plot and not ("C" in finished.plan.network and finished.validation[0]):
+        raise UsageError("--plot draws the cascade, which needs a FractalNet that had validation images. Leave it out.")
     report = finished.evaluate(flags.data, flags.split, flags.tolerance)
     if flags.json:
         print(json.dumps(report))

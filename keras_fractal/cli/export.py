@@ -20,6 +20,6 @@ class Flags(Checked):
 
 
 def run(flags: Flags) -> None:
-    from keras_fractal.training.run import Run
+    from keras_fractal.runs.run import Run
 
     print(Run(flags.run_dir).export(flags.export_dir, flags.precision, flags.column, flags.tolerance))

@@ -1,8 +1,7 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
-import errno
 import gc
-import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -12,14 +11,16 @@ from typing import NoReturn
 
 import keras_fractal
 from keras_fractal.cli import flags
-from keras_fractal.errors import UsageError, check_choice
+from keras_fractal.errors import UsageError, check_choice, is_disk_full
 
 COMMANDS = ("train", "evaluate", "predict", "export", "serve", "tune", "summary", "plot")
+ON_JAX = ("train", "evaluate", "predict", "summary", "plot")
 
 
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, and exits."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    on_jax = os.environ.get("KERAS_BACKEND") == "jax" and "".join(sys.argv[1:2]) in ON_JAX
+    os.environ["KERAS_BACKEND"] = "jax" if on_jax else "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.warnoptions:
@@ -39,6 +40,8 @@ def main() -> NoReturn:
 
 
 def _run(command: ModuleType, parsed: object) -> int:
+    if not importlib.util.find_spec("tensorflow"):
+        return command.run(parsed) or 0
     # TensorFlow prints some notices before it reads its log level.
     saved = os.dup(2)
     with open(os.devnull, "wb") as nowhere:
@@ -64,13 +67,10 @@ def dispatch(arguments: list[str]) -> int:
     name, *rest = arguments or ["--help"]
     try:
         if name in ("--help", "-h", "help"):
-            lines = [f"  {name:<10}{str(module.__doc__).splitlines()[0]}" for name, module in modules.items()]
-            print(
-                "Usage: keras-fractal COMMAND [--flag=value ...]\n",
-                *lines,
-                "\nkeras-fractal COMMAND --help lists its flags.",
-                sep="\n",
-            )
+            print("Usage: keras-fractal COMMAND [--flag=value ...]\n")
+            for command, module in modules.items():
+                print(f"  {command:<10}{str(module.__doc__).splitlines()[0]}")
+            print("\nkeras-fractal COMMAND --help lists its flags.")
         elif name == "--version":
             print(keras_fractal.__version__)
         else:
@@ -85,9 +85,12 @@ def dispatch(arguments: list[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except ModuleNotFoundError as error:
+        mend = f"Without TensorFlow, KERAS_BACKEND=jax runs {', '.join(ON_JAX)}."
+        print(f"keras-fractal: This needs the package {error.name}, which is not installed.\n{mend}", file=sys.stderr)
+        return 2
     except (UsageError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = "\nFree some space there, or in TMPDIR, and run the command again. The last checkpoint is whole."
-        print(f"keras-fractal: {error}{advice if full else ''}", file=sys.stderr)
+        print(f"keras-fractal: {error}{advice if is_disk_full(error) else ''}", file=sys.stderr)
         return 2
     return 0

@@ -17,7 +17,7 @@ class Flags(Checked):
 
 def run(flags: Flags) -> None:
     from keras_fractal.plots.curves import plot_curves
-    from keras_fractal.training.folder import RunFolder
+    from keras_fractal.runs.folder import RunFolder
 
     folders = {name: RunFolder(Path(name).expanduser()) for name in flags.run_dir}
     short = {folder.path.resolve().name: folder for folder in folders.values()}

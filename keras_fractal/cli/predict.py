@@ -16,7 +16,7 @@ class Flags(Checked):
     run_dir: str | None = setting("Use a run's model.")
     saved_model: str | None = setting("Use a SavedModel: a version folder, or the newest under a folder.")
     weights: str | None = setting("Use ImageNet's classifier: `imagenet`, or a timm .safetensors file.")
-    model: str = setting("The network of --weights.", "resnet18")
+    model: str | None = setting("The network of --weights. Default: resnet18.")
     signature: str = setting(
         "Which network answers, such as column_1; with --saved_model also anytime.", "serving_default"
     )
@@ -28,12 +28,16 @@ class Flags(Checked):
 def run(flags: Flags) -> int:
     if sum(map(bool, (flags.run_dir, flags.saved_model, flags.weights))) != 1 or not flags.paths:
         raise UsageError("Pass one of --run_dir, --saved_model and --weights, and then image files or folders.")
+    if flags.model and not flags.weights:
+        raise UsageError("--model goes with --weights. A run or a SavedModel has its own network.")
+    if flags.weights and flags.signature != Flags.signature:
+        raise UsageError("--signature goes with --run_dir or --saved_model. ImageNet's classifier has one network.")
     from keras_fractal.prediction import Classifier
 
     if flags.saved_model:
         classifier = Classifier.of_saved_model(flags.saved_model, flags.signature)
     elif flags.weights:
-        classifier = Classifier.of_imagenet(flags.model, flags.weights)
+        classifier = Classifier.of_imagenet(flags.model or "resnet18", flags.weights)
     else:
         classifier = Classifier.of_run(str(flags.run_dir), flags.signature)
     failed = False

@@ -7,9 +7,9 @@ import dataclasses
 import json
 from pathlib import Path
 
+from keras_fractal.config.settings import Network
 from keras_fractal.errors import UsageError
 from keras_fractal.fields import setting
-from keras_fractal.training.settings import Network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +27,21 @@ class Flags(Network):
 
 
 def run(flags: Flags) -> None:
+    from keras_fractal.config.network import arguments, describe, model_name
     from keras_fractal.models.columns import column_numbers
     from keras_fractal.models.cost import cost
     from keras_fractal.models.fractal import Fractal
     from keras_fractal.models.registry import build
     from keras_fractal.plots.diagram import plot_fractal
-    from keras_fractal.training.network import describe
 
-    network = describe(flags)
+    given = flags.given()
+    network = describe(given)
     if flags.plot and not isinstance(network, Fractal):
         raise UsageError("--plot draws FractalNets only.")
     side = flags.image_size or (224 if network.imagenet else 32)
-    model = build(flags.name(), input_shape=(side, side, flags.channels), classes=flags.classes, **flags.arguments())
+    model = build(
+        model_name(given), input_shape=(side, side, flags.channels), classes=flags.classes, **arguments(given)
+    )
     full, columns = cost(model), {str(column): cost(model, column) for column in column_numbers(model)}
     if flags.json:
         print(json.dumps(vars(full) | {"columns": {name: vars(size) for name, size in columns.items()}}))

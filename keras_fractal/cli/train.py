@@ -6,8 +6,8 @@ Usage: keras-fractal train --data=FOLDER_OR_NAME [--flag=value ...]
 import dataclasses
 
 from keras_fractal.cli.report import print_scores
+from keras_fractal.config.settings import Settings
 from keras_fractal.fields import setting
-from keras_fractal.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,16 +7,16 @@ import ast
 import dataclasses
 import re
 
+from keras_fractal.config.settings import Settings
 from keras_fractal.errors import UsageError
 from keras_fractal.fields import setting
-from keras_fractal.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags(Settings):
     run_dir: str | None = setting("The search's folder. Default: runs/<data>-<model>-search.")
     export_dir: str | None = setting("Goes into best.flags, for `train`. A search exports nothing.")
-    tuner: str = setting("The strategy.", "hyperband", choices=("hyperband", "bayesian", "random"))
+    tuner: str | None = setting("The strategy. Default: hyperband.", choices=("hyperband", "bayesian", "random"))
     max_trials: int | None = setting("Default: 20, or all of Hyperband's brackets.", range=(1,))
     column: int | None = setting("Score and limit this column, in place of the full network.", range=(1,))
     max_parameters: float | None = setting("Rule out larger candidates, such as 2e6.", range=(1.0,))

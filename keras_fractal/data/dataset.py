@@ -25,7 +25,7 @@ MAX_RAW_PIXELS, MAX_RAW_BYTES = 96 * 96, 2e9
 
 
 class Split:
-    """Decoded images on disk, and their labels. Images that cannot be read are named and left out.
+    """Decoded images on disk, with their `labels` and `identities`. Images that cannot be read are named and left out.
 
     Args:
         source: The images.
@@ -57,13 +57,14 @@ class Split:
         decoded = prefetch(decode, indices) if THREADS > 1 and typical_size(source)[0] > 64 else map(decode, indices)
         for i, result in enumerate(tqdm(decoded, f"Reading {name}", len(indices), False, unit=" images", disable=None)):
             if isinstance(result, UnreadableImage):
-                self.skipped.append(source.paths[indices[i]] if source.paths else f"{source.name}[{indices[i]}]")
+                self.skipped.append(source.identity(indices[i]))
                 logger.warning("Skipping %s: %s", self.skipped[-1], result)
                 readable[i] = False
             else:
                 self._shapes[len(self._store)] = result[1]
                 self._store.append(result[0])
         self.name, self.labels = name, source.labels[indices[readable]]
+        self.identities = [source.identity(index) for index in indices[readable]]
         if not len(self):
             raise UsageError(f"None of the {len(indices)} {name} images in {source.name} can be read.")
 

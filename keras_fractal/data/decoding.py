@@ -5,6 +5,7 @@ import io
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -25,28 +26,42 @@ ORIENTATIONS = {
     8: (True, True, False),
 }
 
-# Pillow's own limit is below the size of a 200-megapixel photograph.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-
 
 class UnreadableImage(UsageError):
     """A file that gives no pixels. The message says why."""
+
+
+class TooLarge(UnreadableImage):
+    """An image with more pixels than are read."""
 
 
 @contextlib.contextmanager
 def open_image(file: Path | bytes, formats: tuple[str, ...] = FORMATS) -> Iterator[Image.Image]:
     """Reads the header alone. Whatever goes wrong inside the block becomes `UnreadableImage`."""
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats) as image:
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+            image = _open(stream, formats)
             if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+                raise TooLarge(f"larger than the limit of {MAX_PIXELS:,} pixels")
             yield image
+    except UnreadableImage:
+        raise
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImage(f"not an image in a format that is read ({', '.join(formats)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+        raise TooLarge(str(error)) from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, struct.error) as error:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _open(stream: IO[bytes], formats: tuple[str, ...]) -> Image.Image:
+    """`Image.open` without Pillow's limit, which is below a phone's 200 megapixels and belongs to the process."""
+    start = stream.read(16)
+    stream.seek(0)
+    Image.init()
+    for name in formats:
+        plugin, accepts = Image.OPEN[name]
+        if accepts and accepts(start):
+            return plugin(stream, "")
+    raise UnreadableImage(f"not an image in a format that is read ({', '.join(formats)})")
 
 
 def read_image(file: Path | bytes, at_least: int | None = None) -> np.ndarray:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_fractal.data.decoding import UnreadableImage, open_image
+from keras_fractal.data.decoding import TooLarge, UnreadableImage, open_image
 from keras_fractal.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -97,4 +97,4 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
         with open_image(Path(entry.path)):
             return True
     except UnreadableImage as error:
-        return "limit" in str(error)
+        return isinstance(error, TooLarge)

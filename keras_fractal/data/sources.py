@@ -34,6 +34,10 @@ class Source:
     read: Callable[[int, int | None], np.ndarray]
     paths: Sequence[str] = ()
 
+    def identity(self, index: int) -> str:
+        """What tells a user which image is meant: its file, or else its place in the set."""
+        return self.paths[index] if self.paths else f"{self.name}[{index}]"
+
     def fingerprint(self) -> str:
         """Changes when an image is added, removed, renamed or changes in length, but not when the folder moves."""
         digest = hashlib.sha256(repr(self.class_names).encode() + self.labels.astype("<i8").tobytes())

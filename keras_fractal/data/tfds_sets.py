@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_fractal.data.store import Store
-from keras_fractal.errors import UsageError, hint
+from keras_fractal.errors import UsageError, hint, is_disk_full
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +61,8 @@ def _find(name: str) -> Any:
 
 
 def _prepare(builder: Any, archives: str | None) -> Any:
-    import requests
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.download import checksums, download_manager, downloader
+    from tensorflow_datasets.core.download import checksums, downloader
 
     folder = Path(archives).expanduser() if archives else None
     if folder and not folder.is_dir():
@@ -88,14 +87,16 @@ def _prepare(builder: Any, archives: str | None) -> Any:
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(manual_dir=folder, try_download_gcs=False)
             )
-    except (
-        requests.RequestException,
-        tfds.download.DownloadError,
-        download_manager.NonMatchingChecksumError,
-        AssertionError,
-    ) as error:
+    except Exception as error:  # Each set unpacks its archives in its own way, and fails in its own way.
+        if is_disk_full(error):
+            raise
+        kind = type(error).__name__
+        if found:
+            raise UsageError(
+                f"Could not prepare {builder.name} from {folder} ({kind}). An archive there is damaged or missing."
+            ) from error
         raise UsageError(
-            f"Could not download {builder.name} ({type(error).__name__}). "
+            f"Could not download {builder.name} ({kind}). "
             "Check the network, or put its archives in a folder and pass that as `archives`."
         ) from error
     finally:

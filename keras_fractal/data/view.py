@@ -1,13 +1,17 @@
 """What a model sees of an image. Evaluation, prediction and the SavedModel share this code."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 LUMA = (0.299, 0.587, 0.114)
+
+
+def batch_for(shape: tuple[int, ...]) -> int:
+    """How many images of a shape one device should take at a time in inference."""
+    return int(np.clip(2**17 // (shape[0] * shape[1]), 8, 128))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +47,18 @@ class View:
         return tf.ensure_shape(sized, (None, *self.shape))
 
     def of_array(self, image: np.ndarray) -> np.ndarray:
-        """The same for one image. One that needs no resizing needs no TensorFlow."""
-        if image.shape in (self.shape, (*self.shape[:2], 1)):
-            return np.broadcast_to(image, self.shape)
-        return _traced(self, image.shape[2])(image[None]).numpy()[0]
+        """The same for one image, without TensorFlow."""
+        size, target = np.array(image.shape[:2], "float32"), np.array(self.shape[:2], "float32")
+        if image.shape[:2] != self.shape[:2]:
+            box = np.clip(np.round((size / target).min() * np.float32(self.crop) * target), 1, size).astype(int)
+            top, left = (image.shape[:2] - box) // 2
+            planes = np.moveaxis(image[top : top + box[0], left : left + box[1]], 2, 0)
+            image = np.round(np.stack([self._resize(plane) for plane in planes], 2))
+        if (image.shape[2], self.shape[2]) == (3, 1):
+            image = np.round((image * np.array(LUMA, "float32")).sum(2, keepdims=True))
+        return np.broadcast_to(image.astype("uint8", copy=False), self.shape)
 
-
-@functools.cache
-def _traced(view: View, channels: int) -> Callable[[np.ndarray], Any]:
-    import tensorflow as tf
-
-    spec = tf.TensorSpec((1, None, None, channels), "uint8")
-    return tf.function(view.of_tensor, input_signature=[spec], autograph=False)
+    def _resize(self, plane: np.ndarray) -> np.ndarray:
+        # In floats, Pillow's filter is TensorFlow's. With 8 bits it would round between its two passes.
+        floats = Image.fromarray(plane.astype("float32"))
+        return np.asarray(floats.resize((self.shape[1], self.shape[0]), Image.Resampling.BILINEAR))

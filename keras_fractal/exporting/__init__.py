@@ -1,1 +1,1 @@
-"""From a trained model to a SavedModel: folding, decoding, the anytime cascade and publishing."""
+"""From a trained model to a SavedModel: its signatures, in-graph decoding and publishing."""

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_format
-from keras_fractal.exporting.cascade import Cascade
+from keras_fractal.evaluation.cascade import Cascade
+from keras_fractal.files import reading
 
 FORMAT_VERSION = 1
 MANIFEST = Path("assets.extra/keras_fractal.json")
@@ -40,11 +42,20 @@ class Manifest:
         """Reads the manifest of a version folder."""
         if not (folder / MANIFEST).is_file():
             raise UsageError(f"{folder} is not a SavedModel from `export`: it has no {MANIFEST}.")
-        content = json.loads((folder / MANIFEST).read_bytes())
-        check_format(folder, content["format_version"], FORMAT_VERSION)
-        view = View(tuple(content["view"]["shape"]), content["view"]["crop"])
-        cascade = content["cascade"] and Cascade(**{name: tuple(value) for name, value in content["cascade"].items()})
-        return cls(content["class_names"], view, content["precision"], content["column"], cascade)
+        with reading(folder / MANIFEST, "Export the run again."):
+            content = json.loads((folder / MANIFEST).read_bytes())
+            check_format(folder, content["format_version"], FORMAT_VERSION)
+            view, chosen = View(tuple(content["view"]["shape"]), content["view"]["crop"]), content["cascade"]
+            cascade = chosen and Cascade(tuple(chosen["stages"]), tuple(chosen["thresholds"]))
+            return cls(content["class_names"], view, content["precision"], content["column"], cascade)
+
+
+def load_saved_model(folder: Path) -> Any:
+    """TensorFlow's object for a version folder."""
+    import tensorflow as tf
+
+    with reading(folder, "Export the run again."):
+        return tf.saved_model.load(str(folder))
 
 
 def versions(base: Path) -> dict[int, Path]:

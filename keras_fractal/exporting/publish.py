@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.exporting import cascade
+from keras_fractal.evaluation import cascade
+from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.exporting.manifest import MANIFEST, Manifest, versions
-from keras_fractal.exporting.scoring import Scorer
 from keras_fractal.exporting.signatures import make_signatures
 from keras_fractal.exporting.warmup import request_for, write_warmup
 from keras_fractal.files import StrPath
 from keras_fractal.models.columns import check_column, column_numbers, with_column
+from keras_fractal.models.parts import classifier_of
 
 # By precision: the largest mean share of probability that may move between the model and its export.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
@@ -50,7 +51,7 @@ def export(
         crop: The share of each side of an image that is kept when it is resized.
     """
     shape, classes = tuple(model.input_shape[1:]), model.output_shape[-1]
-    if None in shape or shape[2] not in (1, 3) or "logits" not in [layer.name for layer in model.layers]:
+    if None in shape or shape[2] not in (1, 3) or not classifier_of(model):
         raise UsageError("`export` needs a model with `include_top` and a fixed `input_shape` of 1 or 3 channels.")
     names = [str(name) for name in (range(classes) if class_names is None else class_names)]
     if len(names) != classes:
@@ -68,7 +69,8 @@ def export(
                 f"`validation` must be images of shape {shape}, in integers from 0 to 255, and their class numbers."
             )
         scorer, images = Scorer(model), images.astype("uint8")
-        outcomes = scorer.outcomes(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)), labels)
+        found = scorer.probabilities(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)))
+        outcomes = Predictions((), labels, found, scorer.multiply_adds).outcomes
         samples = images[:CHECK_IMAGES]
     manifest = Manifest(names, View(shape, crop), precision, column)
     return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples)
@@ -83,6 +85,8 @@ def publish(
     samples: np.ndarray | None,
 ) -> Path:
     """The work of `export`, given the validation `outcomes` and a few `samples` for the check."""
+    if keras.backend.backend() != "tensorflow":
+        raise UsageError("A SavedModel needs TensorFlow. Export with KERAS_BACKEND=tensorflow.")
     check_choice("precision", manifest.precision, TOLERANCES)
     check_range("tolerance", tolerance, 0.0, 1)
     if manifest.column is not None:
@@ -124,7 +128,7 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
     expected = {}
     for column in [default] if default else [*column_numbers(model), None]:
         expected[column] = np.asarray(with_column(model, images.astype("float32"), column), "float32")
-        if model.get_layer("predictions").activation is keras.activations.linear:
+        if model.layers[-1].activation is keras.activations.linear:
             expected[column] = tf.nn.softmax(expected[column]).numpy()
     loaded = tf.saved_model.load(str(folder))
     for name, signature in loaded.signatures.items():
@@ -133,7 +137,7 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
         stages = outputs["stage"].numpy().tolist() if name == "anytime" else stages
         wanted = np.stack([expected.get(stage, expected[default])[i] for i, stage in enumerate(stages)])
         moved = np.abs(outputs["probabilities"].numpy() - wanted).sum(1).mean() / 2
-        exact = manifest.precision == "float32" and model.get_layer("logits").compute_dtype == "float32"
+        exact = manifest.precision == "float32" and model.layers[-2].compute_dtype == "float32"
         if not moved <= TOLERANCES["float32" if exact else "bfloat16"]:
             raise UsageError(
                 f"Nothing was exported: the signature {name} differs from the model by {moved:.3g} in probability. "

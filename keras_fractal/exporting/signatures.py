@@ -1,16 +1,15 @@
 """The signatures of a SavedModel."""
 
-import functools
 from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
+from keras_fractal.evaluation.predictions import confidence
 from keras_fractal.exporting import codecs
-from keras_fractal.exporting.folding import infer
 from keras_fractal.exporting.manifest import Manifest
-from keras_fractal.exporting.scoring import confidence
 from keras_fractal.models.columns import column_numbers
+from keras_fractal.models.folding import fold, frozen
 
 Outputs = dict[str, tf.Tensor]
 
@@ -23,14 +22,13 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
         spec = tf.TensorSpec((None, *shape), dtype, name)
         return tf.function(lambda batch: function(batch), input_signature=[spec], autograph=False)
 
-    # Each network is one function that all signatures call, so its weights are stored once.
-    @functools.cache
     def network(column: int | None) -> Callable[[tf.Tensor], tf.Tensor]:
-        def unless_empty(images: tf.Tensor) -> tf.Tensor:
-            run = functools.partial(infer, model, images, column, manifest.precision, frozen=True)
-            return tf.cond(tf.size(images) > 0, run, lambda: tf.zeros((0, classes)))
+        run = frozen(fold(model, column, manifest.precision))
+        return traced(lambda x: tf.cond(tf.size(x) > 0, lambda: run(x), lambda: tf.zeros((0, classes))), view.shape)
 
-        return traced(unless_empty, view.shape)
+    # Each network is one function that all signatures call, so its weights are stored once.
+    columns = [] if manifest.column else column_numbers(model)
+    networks = {column: network(column) for column in [manifest.column, *columns]}
 
     def answer(probabilities: tf.Tensor) -> Outputs:
         probabilities = tf.ensure_shape(probabilities, (None, classes))
@@ -44,22 +42,20 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
     def from_bytes(files: tf.Tensor) -> Outputs:
         spec = tf.TensorSpec(view.shape, "uint8")
         images = tf.map_fn(lambda file: view.of_tensor(codecs.decode(file)[None])[0], files, fn_output_signature=spec)
-        return answer(network(manifest.column)(images))
+        return answer(networks[manifest.column](images))
 
     def from_pixels(function: Callable[[tf.Tensor], Outputs]) -> Callable[..., Outputs]:
         return traced(lambda images: function(view.of_tensor(images)), (None, None, view.shape[2]))
 
     def one_network(column: int | None) -> Callable[..., Outputs]:
-        return from_pixels(lambda images: answer(network(column)(images)))
-
-    columns = [] if manifest.column else column_numbers(model)
+        return from_pixels(lambda images: answer(networks[column](images)))
 
     def anytime(images: tf.Tensor) -> Outputs:
         assert manifest.cascade
         waiting = tf.range(tf.shape(images)[0])
         rows, answers, stages = [], [], []
         for stage, threshold in zip(manifest.cascade.stages, (*manifest.cascade.thresholds, 0.0), strict=True):
-            probabilities = network(stage if stage in columns else None)(tf.gather(images, waiting))
+            probabilities = networks[stage if stage in columns else None](tf.gather(images, waiting))
             # Where a row comes twice, `dynamic_stitch` keeps the later stage's answer.
             rows.append(waiting)
             answers.append(probabilities)

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fractal.layers.chain import Chain, Layers, run_layers
-from keras_fractal.layers.kernels import Tensor
+from keras_fractal.layers.chain import Chain, Layers, run_layers, seed_states
+from keras_fractal.layers.kernels import Tensor, either
 
 
 @keras.saving.register_keras_serializable("keras_fractal")
@@ -25,7 +25,8 @@ class Branch(Chain):
 
     def __init__(self, steps: Layers, place: Sequence[int], pools: bool = False, **kwargs: Any) -> None:
         # In float32 the branch casts nothing: its layers do, and only when they run.
-        super().__init__(steps, **kwargs | {"dtype": "float32", "autocast": False})
+        kwargs |= {"dtype": "float32", "autocast": False}
+        super().__init__(steps, **kwargs)
         self.place, self.pools = tuple(place), pools
 
     @property
@@ -61,7 +62,7 @@ class Branch(Chain):
         variables = [variable for layer in self.steps for variable in layer.variables]
         values = {id(variable): variable.value for variable in variables}
         statistics = self.statistics()
-        seeds = [v for v in variables if v.name == "seed_generator_state"]
+        seeds = [seed for layer in self.steps for seed in seed_states(layer)]
         for_full, for_column = tracks[0], tracks[1]
         for full, alone in statistics:
             values[id(full)] = ops.where(for_full, full.value, alone.value)
@@ -81,7 +82,7 @@ class Branch(Chain):
                 *(ops.stop_gradient(values[id(v)]) for v in state),
             ]
 
-        y, *updated = ops.cond(live[self.place], run, skip)
+        y, *updated = either(live[self.place], run, skip)
         for (full, alone), value in zip(statistics, updated, strict=False):
             full.assign(ops.where(for_full, value, full.value))
             alone.assign(ops.where(for_column, value, alone.value))

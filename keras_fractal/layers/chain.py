@@ -23,6 +23,12 @@ def run_layers(layers: Layers, x: Tensor) -> Tensor:
     return x
 
 
+def seed_states(layer: keras.layers.Layer) -> list[keras.Variable]:
+    """The states of a layer's random generators: its variables that are not weights."""
+    weights = set(map(id, layer.weights))
+    return [variable for variable in layer.non_trainable_variables if id(variable) not in weights]
+
+
 def with_norms(layers: Layers) -> Iterator[tuple[keras.layers.Layer, BatchNorm | None]]:
     """The layers in order. A convolution takes with it the batch norm that follows it."""
     queue = list(layers)
@@ -72,11 +78,11 @@ def convolution(width: int, size: int, initializer: Any, stride: int = 1, **kwar
 
 @keras.saving.register_keras_serializable("keras_fractal")
 class Chain(keras.layers.Layer):
-    """Applies `steps`, a list of layers, one after the other."""
+    """Applies `steps`, a list of layers, one after the other. A `stem` comes before a network's first block."""
 
-    def __init__(self, steps: Layers, **kwargs: Any) -> None:
+    def __init__(self, steps: Layers, stem: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.steps = list(steps)
+        self.steps, self.stem = list(steps), stem
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         build_layers(self.steps, keras.KerasTensor(input_shape))
@@ -92,8 +98,12 @@ class Chain(keras.layers.Layer):
         return self.connect(x, build_layers)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"steps": keras.saving.serialize_keras_object(list(self.steps))}
+        return super().get_config() | {
+            "steps": keras.saving.serialize_keras_object(list(self.steps)),
+            "stem": self.stem,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        config = {"stem": config["name"] == "stem"} | config  # Format 1 marked a stem only by its name.
         return cls(**config | {"steps": keras.saving.deserialize_keras_object(config["steps"])})

@@ -1,6 +1,7 @@
 """Drop-path: which units of a FractalNet take part in a training step."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,8 @@ from keras_fractal.errors import check_range
 from keras_fractal.layers.kernels import Tensor
 
 Rates = float | Sequence[float]
+Path = tuple[Tensor, Tensor]
+"""A sub-network, as `DropPath` describes it."""
 
 
 def check_rates(local_drop: Rates, global_drop: float) -> None:
@@ -25,8 +28,16 @@ def span(column: int, C: int) -> int:
     return 2 ** (C - column)
 
 
+def draw(inputs: np.ndarray, seed: keras.random.SeedGenerator | np.random.Generator) -> list[Tensor]:
+    """The uniform numbers that `sample_joins` needs: two for each input, and two for the step."""
+    shapes = [(2, *inputs.shape), (2,)]
+    if isinstance(seed, np.random.Generator):
+        return [seed.random(shape, "float32") for shape in shapes]
+    return [keras.random.uniform(shape, seed=seed, dtype="float32") for shape in shapes]
+
+
 def sample_joins(
-    inputs: np.ndarray, local_drop: Rates, global_drop: float, seed: keras.random.SeedGenerator
+    inputs: np.ndarray, local_drop: Rates, global_drop: float, draws: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Samples the inputs that joins keep.
 
@@ -34,16 +45,16 @@ def sample_joins(
         inputs: Booleans `[..., columns]`, true where a column enters a join.
         local_drop: Probability that a local step drops an input; one number, or one for each column.
         global_drop: Probability that the step keeps the same single column at every join.
-        seed: The source of randomness.
+        draws: From `draw`.
 
     Returns:
         Booleans shaped like `inputs`, and whether the step is global.
     """
     columns = inputs.shape[-1]
-    draws, lots = ops.unstack(keras.random.uniform((2, *inputs.shape), seed=seed, dtype="float32"))
-    kind, choice = ops.unstack(keras.random.uniform((2,), seed=seed, dtype="float32"))
+    luck, lots = ops.unstack(draws[0])
+    kind, choice = ops.unstack(draws[1])
     index = ops.arange(columns, dtype="int32")
-    kept = ops.logical_and(draws >= np.asarray(local_drop, "float32"), inputs)
+    kept = ops.logical_and(luck >= np.asarray(local_drop, "float32"), inputs)
     rescued = ops.equal(ops.argmax(ops.where(inputs, lots, -1.0), axis=-1)[..., None], index)
     local = ops.where(ops.any(kept, axis=-1, keepdims=True), kept, rescued)
     column = ops.logical_and(ops.equal(ops.cast(choice * columns, "int32"), index), inputs)
@@ -70,16 +81,35 @@ class DropPath(keras.layers.Layer):
         check_rates(local_drop, global_drop)
         self.B, self.C, self.local_drop, self.global_drop, self.seed = B, C, local_drop, global_drop, seed
         self.seed_generator = keras.random.SeedGenerator(seed)
+        self.chosen: Path | None = None
         rows = np.arange(1, span(1, C) + 1)[:, None]
         spans = np.array([span(column, C) for column in range(1, C + 1)])
         self.units = np.tile(rows % spans == 0, (B, 1, 1))
         # reads[r, c, q]: the unit of column c that ends on row r takes its input from row q.
         self.reads = ((rows - spans)[..., None] == rows.T).astype("float32")
 
-    def call(self, images: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
+    def call(self, images: Tensor, training: bool = False) -> Path:
         if not training:
-            return ops.convert_to_tensor(self.units), ops.convert_to_tensor([True, False])
-        kept, is_global = sample_joins(self.units, self.local_drop, self.global_drop, self.seed_generator)
+            return self.path()
+        return self.chosen or self.sample(draw(self.units, self.seed_generator))
+
+    @contextlib.contextmanager
+    def choosing(self, path: Path) -> Iterator[None]:
+        """Inside the block, the model trains this sub-network in place of a sampled one."""
+        self.chosen = path
+        try:
+            yield
+        finally:
+            self.chosen = None
+
+    def path(self, column: int | None = None) -> Path:
+        """The full network, or one column alone."""
+        live = self.units if column is None else self.units & (np.arange(self.C) == column - 1)
+        return ops.convert_to_tensor(live), ops.convert_to_tensor([column is None, column is not None])
+
+    def sample(self, draws: list[Tensor]) -> Path:
+        """The sub-network that the numbers from `draw(self.units, ...)` stand for."""
+        kept, is_global = sample_joins(self.units, self.local_drop, self.global_drop, draws)
         # A row is needed when kept units lead from it to the last row. Each squaring doubles the
         # length of the paths that `reach` knows.
         reach = ops.einsum("brc,rcq->brq", ops.cast(kept, "float32"), self.reads) + ops.eye(

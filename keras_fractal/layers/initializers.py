@@ -1,5 +1,6 @@
-"""A start that suits short runs."""
+"""Initial weights. NumPy draws them, so a seed gives the same network on every backend."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,8 +11,27 @@ from keras_fractal.layers.kernels import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_fractal")
-class Dirac(keras.initializers.GlorotUniform):
-    """Filters that each pass one input channel through. Filters beyond those start at random."""
+class Glorot(keras.initializers.GlorotUniform):
+    """The FractalNet paper's start."""
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+        limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+        draws = np.random.default_rng(self.seed).random(shape, "float32")
+        return ops.convert_to_tensor((2 * draws - 1) * limit, dtype)
+
+
+@keras.saving.register_keras_serializable("keras_fractal")
+class He(keras.initializers.HeNormal):
+    """The ResNet papers' start: a Gaussian, which is not truncated as Keras' is."""
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+        draws = np.random.default_rng(self.seed).standard_normal(shape, "float32")
+        return ops.convert_to_tensor(draws * math.sqrt(2 / math.prod(shape[:-1])), dtype)
+
+
+@keras.saving.register_keras_serializable("keras_fractal")
+class Dirac(Glorot):
+    """For short runs: filters that each pass one input channel through. Filters beyond those start at random."""
 
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
         height, width, inputs, outputs = shape

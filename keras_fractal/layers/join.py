@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_fractal.errors import UsageError
-from keras_fractal.layers.drop_path import Rates, check_rates, sample_joins
+from keras_fractal.layers.drop_path import Rates, check_rates, draw, sample_joins
 from keras_fractal.layers.kernels import Tensor
 
 
@@ -60,7 +60,7 @@ class FractalJoin(keras.layers.Layer):
         if training:
             if self.place is None:
                 every = np.ones(len(inputs), bool)
-                kept, _ = sample_joins(every, self.local_drop, self.global_drop, self.seed_generator)
+                kept, _ = sample_joins(every, self.local_drop, self.global_drop, draw(every, self.seed_generator))
                 inputs = [ops.where(kept[i], x, ops.zeros_like(x)) for i, x in enumerate(inputs)]
             else:
                 assert live is not None

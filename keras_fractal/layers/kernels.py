@@ -1,5 +1,6 @@
 """Operations for which a backend has a faster kernel than `keras.ops` reaches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -47,6 +48,13 @@ def keep_mask(x: Tensor, rate: float, seed: keras.random.SeedGenerator) -> Tenso
         draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[: tf.size(x)]
         return tf.cast(tf.reshape(draws, tf.shape(x)) >= round(rate * 2**16) - 2**15, x.dtype)
     return ops.cast(keras.random.uniform(ops.shape(x), seed=seed, dtype="float32") >= rate, x.dtype)
+
+
+def either(condition: Tensor, run: Callable[[], list[Tensor]], skip: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`ops.cond`. JAX computes both sides and selects, since its convolutions are slower inside a condition."""
+    if keras.backend.backend() == "jax":
+        return [ops.where(condition, a, b) for a, b in zip(run(), skip(), strict=True)]
+    return ops.cond(condition, run, skip)
 
 
 def on_tensorflow_cpu() -> bool:

@@ -67,6 +67,10 @@ class BatchNorm(keras.layers.Layer):
         factor = read(self.gamma) * ops.rsqrt(read(self.moving_variance) + self.epsilon)
         return factor, read(self.beta) - read(self.moving_mean) * factor
 
+    def rises(self) -> bool:
+        """Whether a larger input gives a larger output in every channel."""
+        return bool(self.gamma.numpy().min() > 0)
+
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape
 

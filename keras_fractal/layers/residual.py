@@ -6,6 +6,7 @@ import keras
 
 from keras_fractal.errors import check_choice, check_range
 from keras_fractal.layers.chain import Run, build_layers, convolution, infer_layers, run_layers
+from keras_fractal.layers.initializers import He
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.norm import BatchNorm
 
@@ -85,7 +86,7 @@ class ResidualUnit(keras.layers.Layer):
         strided = int(self.bottleneck and self.version > 1)
 
         def conv(index: int, width: int, size: int, stride: int) -> list[keras.layers.Layer]:
-            he = keras.initializers.HeNormal(None if self.seed is None else self.seed + index)
+            he = He(None if self.seed is None else self.seed + index)
             return convolution(width, size, he, stride, dtype=dtype)
 
         residual = []

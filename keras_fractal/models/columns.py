@@ -6,18 +6,23 @@ from typing import Any
 import keras
 
 from keras_fractal.errors import UsageError, check_range
-from keras_fractal.layers import BatchNorm, Branch, Chain, Conv, DropPath, FractalJoin, Halve, ResidualUnit
+from keras_fractal.layers import BatchNorm, Branch, Chain, Conv, DropPath, FractalJoin, Glorot, Halve, He, ResidualUnit
 from keras_fractal.layers.chain import Layers, Run, run_layers
 
 STOCK: dict[type, Any] = {Conv: keras.layers.Conv2D, Halve: keras.layers.MaxPooling2D}
 
 
+def sampler_of(model: keras.Model) -> DropPath | None:
+    """The layer that picks the sub-networks of a FractalNet with several columns."""
+    return next((layer for layer in model.layers if isinstance(layer, DropPath)), None)
+
+
 def column_numbers(model: keras.Model) -> list[int]:
     """1 to C for a FractalNet, and nothing for another model."""
-    for layer in model.layers:
-        if isinstance(layer, DropPath):
-            return list(range(1, layer.C + 1))
-    return [1] if any(layer.name == "block1_column1_row1" for layer in model.layers) else []
+    if sampler := sampler_of(model):
+        return list(range(1, sampler.C + 1))
+    kinds = {type(layer) for layer in model.layers}
+    return [1] if Chain in kinds and ResidualUnit not in kinds else []
 
 
 def check_column(model: keras.Model, column: int) -> None:
@@ -61,11 +66,19 @@ def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Var
     return lambda variable: twins.get(id(variable), variable)
 
 
-def with_column(model: keras.Model, images: Any, column: int | None) -> Any:
-    """The output of the full network or of one column, computed by calling each of the model's layers."""
+def with_column(model: keras.Model, images: Any, column: int | None, run: Run = run_layers) -> Any:
+    """The output of the full network or of one column, from the model's own layers and outside training."""
     source = statistics_of(model, column)
-    with keras.StatelessScope([(variable, source(variable).value) for variable in model.non_trainable_variables]):
-        return replay(model, images, run_layers, column)
+    with keras.StatelessScope([(weight, source(weight).value) for weight in model.weights]):
+        return replay(model, images, run, column)
+
+
+def stock_twin(layer: keras.layers.Layer, **changes: Any) -> keras.layers.Layer:
+    """A new, unnamed layer that does what `layer` does, and is Keras' own in place of a faster one of ours."""
+    config = layer.get_config() | {"name": None} | changes
+    if isinstance(getattr(layer, "kernel_initializer", None), (Glorot, He)):
+        del config["kernel_initializer"]
+    return STOCK.get(type(layer), type(layer)).from_config(config)
 
 
 def extract_column(model: keras.Model, column: int) -> keras.Model:
@@ -93,8 +106,7 @@ def extract_column(model: keras.Model, column: int) -> keras.Model:
                 )
             else:
                 # Inner layers get new names: after a reload their own need not be unique.
-                name = layer.name if layer in model.layers else None
-                twin = STOCK.get(type(layer), type(layer)).from_config(layer.get_config() | {"name": name})
+                twin = stock_twin(layer, name=layer.name if layer in model.layers else None)
             x = twin(x)
             for target, weight in zip(twin.weights, layer.weights, strict=False):
                 target.assign(source(weight))

@@ -9,6 +9,7 @@ import keras
 from keras_fractal.errors import UsageError
 from keras_fractal.layers.chain import Layers
 from keras_fractal.models.columns import replay
+from keras_fractal.models.parts import classifier_of, stem_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,5 +60,6 @@ def cost(model: keras.Model, column: int | None = None) -> Cost:
         return probe
 
     depth = replay(model, _Probe(keras.KerasTensor(shape), 0), count, column).depth
-    names = {layer.name for layer in model.layers}
-    return Cost(depth - ("logits" in names and "stem" not in names), parameters, multiply_adds)
+    if classifier_of(model) and not stem_of(model):
+        depth -= 1
+    return Cost(depth, parameters, multiply_adds)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Halve
+from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Glorot, Halve
 from keras_fractal.layers.chain import convolution
 from keras_fractal.layers.drop_path import Rates, check_rates, span
 from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
@@ -17,7 +17,7 @@ from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
 MAX_COLUMNS = 7
 MAX_BLOCKS = 10
 MAX_DROPOUT = 0.99
-INITIALIZERS = {"glorot": keras.initializers.GlorotUniform, "dirac": Dirac}
+INITIALIZERS = {"glorot": Glorot, "dirac": Dirac}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,12 @@ class Fractal:
         """Whether the network is laid out for ImageNet's photographs."""
         return self.stem == "imagenet"
 
+    def complete(self) -> "Fractal":
+        """The same network, with its default widths and dropout written out."""
+        widths = tuple(min(64 << block, 512) for block in range(self.B)) if self.widths is None else self.widths
+        dropout = tuple(min(block, 4) / 10 for block in range(self.B)) if self.dropout is None else self.dropout
+        return dataclasses.replace(self, widths=widths, dropout=dropout)
+
     def check(self, size: Sequence[int | None]) -> None:
         """Refuses blocks that do not fit images of `size`, and widths or rates that do not fit the blocks."""
         self._check_blocks(size)
@@ -98,7 +104,7 @@ class Fractal:
         widths, dropout = self.block_widths(), self.block_dropout()
         seed = seeds(self.seed)
         stem_width = math.ceil(max(widths[0]) / (2 if self.imagenet else 1))
-        x = add_stem(x, self.stem, stem_width, keras.initializers.GlorotUniform(next(seed)))
+        x = add_stem(x, self.stem, stem_width, Glorot(next(seed)))
         path = None
         if self.C > 1:
             path = DropPath(self.B, self.C, self.local_drop, self.global_drop, next(seed), name="drop_path")(images)
@@ -129,7 +135,7 @@ class Fractal:
             halves = pools and row == rows and self.pool == "before_join"
             steps = self._unit(width, dropout if self.dropout_at == "unit" else 0, halves, seed)
             if width != joined:
-                steps += convolution(joined, 1, keras.initializers.GlorotUniform(next(seed)))
+                steps += convolution(joined, 1, Glorot(next(seed)))
             name = f"block{block + 1}_column{column}_row{row}"
             if path is None:
                 return Chain(steps, name=name)(x)
@@ -162,8 +168,7 @@ class Fractal:
 
     def block_widths(self) -> list[list[int]]:
         """The width of each column in each block."""
-        paper = [min(64 << block, 512) for block in range(self.B)]
-        by_block = spread("widths", paper if self.widths is None else self.widths, self.B, "block")
+        by_block = spread("widths", self.complete().widths, self.B, "block")
         widths = [spread("widths", entry, self.C, "column") for entry in by_block]
         for width in keras.tree.flatten(widths):
             check_range("widths", width, 1)
@@ -171,8 +176,7 @@ class Fractal:
 
     def block_dropout(self) -> list[float]:
         """The dropout rate of each block."""
-        paper = [min(block, 4) / 10 for block in range(self.B)]
-        rates = spread("dropout", paper if self.dropout is None else self.dropout, self.B, "block")
+        rates = spread("dropout", self.complete().dropout, self.B, "block")
         for rate in rates:
             check_range("dropout", rate, 0.0, MAX_DROPOUT)
         return rates

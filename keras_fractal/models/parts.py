@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Chain
+from keras_fractal.layers import BatchNorm, Chain, Glorot
 from keras_fractal.layers.chain import convolution
 
 # The factor by which each stem shrinks the image.
@@ -45,7 +45,23 @@ def add_stem(x: keras.KerasTensor, kind: str | None, width: int, initializer: An
         steps.insert(1, keras.layers.MaxPooling2D(padding="same"))
     if kind == "imagenet":
         steps += [keras.layers.ZeroPadding2D(1), keras.layers.MaxPooling2D(3, 2)]
-    return Chain(steps, name="stem")(x)
+    return Chain(steps, stem=True, name="stem")(x)
+
+
+def normalizer_of(model: keras.Model) -> keras.layers.Rescaling | None:
+    """The layer that normalises a model's pixels."""
+    return next((layer for layer in model.layers if isinstance(layer, keras.layers.Rescaling)), None)
+
+
+def stem_of(model: keras.Model) -> Chain | None:
+    """The layers before a model's first block."""
+    return next((layer for layer in model.layers if isinstance(layer, Chain) and layer.stem), None)
+
+
+def classifier_of(model: keras.Model) -> keras.layers.Dense | None:
+    """The layer that gives a model's logits. Only their activation follows it."""
+    kinds = [type(layer) for layer in model.layers[-2:]]
+    return model.layers[-2] if kinds == [keras.layers.Dense, keras.layers.Activation] else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +101,6 @@ class Ends:
             x = keras.layers.GlobalMaxPooling2D(name="pool")(x)
         if self.include_top:
             classes = self.classes or (1000 if imagenet else 10)
-            x = keras.layers.Dense(classes, kernel_initializer=keras.initializers.GlorotUniform(seed), name="logits")(x)
+            x = keras.layers.Dense(classes, kernel_initializer=Glorot(seed), name="logits")(x)
             x = keras.layers.Activation(self.classifier_activation, dtype="float32", name="predictions")(x)
         return keras.Model(images, x, name=self.name)

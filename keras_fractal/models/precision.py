@@ -3,10 +3,17 @@
 import keras
 
 from keras_fractal.layers import Branch
+from keras_fractal.models.parts import normalizer_of
 
 
-def set_precision(model: keras.Model, policy: str) -> None:
-    """Gives `policy` to every layer but the first and the last, which stay exact."""
+def set_precision(model: keras.Model, dtype: str) -> None:
+    """Computes in `dtype`, but for the first layer and the last, which stay exact. The weights stay float32."""
+    exact = [normalizer_of(model), model.layers[-1]]
     for layer in model._flatten_layers(include_self=False):
-        if not isinstance(layer, Branch) and layer.name not in ("normalize", "predictions"):
-            layer.dtype_policy = policy
+        if not isinstance(layer, Branch) and layer not in exact:
+            layer.dtype_policy = policy_name(dtype)
+
+
+def policy_name(dtype: str) -> str:
+    """Keras' name for computing in `dtype` with float32 weights."""
+    return dtype if dtype == "float32" else f"mixed_{dtype}"

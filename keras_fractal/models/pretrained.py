@@ -11,11 +11,12 @@ from keras_fractal.errors import UsageError
 from keras_fractal.layers import BatchNorm, ResidualUnit
 from keras_fractal.layers.chain import Layers
 from keras_fractal.models.fractal import Fractal
-from keras_fractal.models.parts import Ends
+from keras_fractal.models.parts import Ends, classifier_of, stem_of
 from keras_fractal.models.resnet import ResNet
 
 Weights = str | os.PathLike[str]
-DEPTHS = (18, 34, 50)
+# Depth and version. Versions 1 and 1.5 differ only in bottlenecks.
+PUBLISHED = ((18, 1), (18, 1.5), (34, 1), (34, 1.5), (50, 1.5))
 CROP = 0.95
 MEAN = tuple(255 * value for value in (0.485, 0.456, 0.406))
 STD = tuple(255 * value for value in (0.229, 0.224, 0.225))
@@ -45,9 +46,8 @@ def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.M
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    published = [ResNet(depth, version, seed=network.seed) for depth in DEPTHS for version in (1, 1.5)]
-    published.remove(ResNet(50, 1, seed=network.seed))
-    if not isinstance(network, ResNet) or network not in published:
+    published = [ResNet(depth, version, seed=network.seed).complete() for depth, version in PUBLISHED]
+    if not isinstance(network, ResNet) or network.complete() not in published:
         raise UsageError("ImageNet weights exist for resnet18, resnet34 and resnet50 (version 1.5), unchanged.")
     if ends.input_shape and ends.input_shape[-1] != 3:
         raise UsageError(f"ImageNet weights need 3 channels. Received: input_shape={ends.input_shape}.")
@@ -66,8 +66,8 @@ def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.M
             raise ValueError(f"it also holds {min(tensors)}")
     except (SafetensorError, KeyError, ValueError) as error:
         raise UsageError(f"{path} does not hold timm's resnet{network.depth}: {error}") from error
-    if ends.include_top and model.output_shape[-1] == len(head[1]):
-        model.get_layer("logits").set_weights(head)
+    if (classifier := classifier_of(model)) and classifier.units == len(head[1]):
+        classifier.set_weights(head)
     return model
 
 
@@ -77,7 +77,7 @@ def _download(depth: int) -> Path:
     repository = f"timm/resnet{depth}.a1_in1k"
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
-    except OSError as error:
+    except Exception as error:  # A cut connection raises the errors of whichever HTTP library the hub uses.
         raise UsageError(
             f"Could not download {repository} from huggingface.co ({type(error).__name__}). "
             "Check the network, or pass the path of its model.safetensors as the weights."
@@ -90,12 +90,14 @@ def _counterparts(model: keras.Model) -> Iterator[tuple[str, keras.layers.Layer]
     def weighted(layers: Layers) -> list[keras.layers.Layer]:
         return [layer for layer in layers if layer.weights]
 
-    yield from zip(("conv1", "bn1"), weighted(model.get_layer("stem").steps), strict=True)
-    for unit in model.layers:
-        if isinstance(unit, ResidualUnit):
-            stage, index = unit.name.removeprefix("stage").split("_unit")
-            prefix = f"layer{stage}.{int(index) - 1}"
-            for i, layer in enumerate(weighted(unit.residual)):
-                yield f"{prefix}.{'bn' if i % 2 else 'conv'}{i // 2 + 1}", layer
-            for i, layer in enumerate(weighted(unit.skip)):
-                yield f"{prefix}.downsample.{i}", layer
+    stem, stage, index = stem_of(model), 1, 0
+    assert stem
+    yield from zip(("conv1", "bn1"), weighted(stem.steps), strict=True)
+    for unit in (layer for layer in model.layers if isinstance(layer, ResidualUnit)):
+        if unit.strides > 1:
+            stage, index = stage + 1, 0
+        for i, layer in enumerate(weighted(unit.residual)):
+            yield f"layer{stage}.{index}.{'bn' if i % 2 else 'conv'}{i // 2 + 1}", layer
+        for i, layer in enumerate(weighted(unit.skip)):
+            yield f"layer{stage}.{index}.downsample.{i}", layer
+        index += 1

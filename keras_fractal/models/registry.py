@@ -37,11 +37,16 @@ def list_models() -> list[str]:
     return list(PRESETS)
 
 
+def family_arguments(model: str) -> list[str]:
+    """The names of the arguments that belong to the family of `model`."""
+    check_choice("model", model, PRESETS)
+    return [field.name for field in dataclasses.fields(FAMILIES[PRESETS[model][0]])]
+
+
 def configure(model: str, /, **arguments: Any) -> tuple[Fractal | ResNet, Ends]:
     """Checks `build`'s arguments, and divides them between the family and the network's ends."""
-    check_choice("model", model, PRESETS)
+    own, shared = family_arguments(model), [field.name for field in dataclasses.fields(Ends)]
     family, preset = PRESETS[model]
-    own, shared = ([field.name for field in dataclasses.fields(kind)] for kind in (FAMILIES[family], Ends))
     for name in arguments:
         if name not in own + shared:
             raise TypeError(

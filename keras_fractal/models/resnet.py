@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import Chain, ResidualUnit
+from keras_fractal.layers import Chain, He, ResidualUnit
 from keras_fractal.layers.residual import PLACEMENTS, VERSIONS, activation
 from keras_fractal.models.parts import Ends, add_stem, seeds, spread
 
@@ -85,6 +85,19 @@ class ResNet:
         """Whether the network is laid out for ImageNet's photographs."""
         return self.plan(self.depth) in IMAGENET.values()
 
+    def complete(self) -> "ResNet":
+        """The same network, with all that follows from its depth and version written out."""
+        _, bottleneck = self.plan(self.depth) or ((), False)
+        published = (64, 128, 256, 512) if self.imagenet else (16, 32, 64)
+        return dataclasses.replace(
+            self,
+            layout="imagenet" if self.imagenet else "cifar",
+            bottleneck=bottleneck,
+            widths=published if self.widths is None else self.widths,
+            shortcut=self.choose_shortcut("B" if self.imagenet or bottleneck else "A"),
+            placement=self.placement or VERSIONS[self.version],
+        )
+
     def check(self, size: Sequence[int | None]) -> None:
         """Refuses widths that do not fit the stages. Any `size` of image will do."""
         for width in self.block_widths():
@@ -92,8 +105,7 @@ class ResNet:
 
     def block_widths(self) -> list[int]:
         """The width of each stage."""
-        published = [64, 128, 256, 512] if self.imagenet else [16, 32, 64]
-        return spread("widths", published if self.widths is None else self.widths, len(published), "stage")
+        return spread("widths", self.complete().widths, 4 if self.imagenet else 3, "stage")
 
     def assemble(self, ends: Ends) -> keras.Model:
         """Builds the network."""
@@ -101,7 +113,7 @@ class ResNet:
         imagenet, widths, seed = self.imagenet, self.block_widths(), seeds(self.seed)
         images, x = ends.start(imagenet)
         self.check(images.shape[1:3])
-        x = add_stem(x, "imagenet" if imagenet else "conv", widths[0], keras.initializers.HeNormal(next(seed)))
+        x = add_stem(x, "imagenet" if imagenet else "conv", widths[0], He(next(seed)))
         for stage, (units, width) in enumerate(zip(stages, widths, strict=True), 1):
             for unit in range(1, units + 1):
                 x = ResidualUnit(
@@ -109,7 +121,7 @@ class ResNet:
                     strides=2 if unit == 1 and stage > 1 else 1,
                     version=self.version,
                     bottleneck=bottleneck,
-                    shortcut=self.choose_shortcut("B" if imagenet or bottleneck else "A"),
+                    shortcut=self.complete().shortcut,
                     placement=self.placement,
                     shortcut_scale=self.shortcut_scale,
                     residual_scale=self.residual_scale,

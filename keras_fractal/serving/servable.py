@@ -8,8 +8,8 @@ import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from keras_fractal.exporting.manifest import Manifest
-from keras_fractal.exporting.scoring import batch_for
+from keras_fractal.data.view import batch_for
+from keras_fractal.exporting.manifest import Manifest, load_saved_model
 
 
 class Servable:
@@ -26,7 +26,7 @@ class Servable:
     def __init__(self, folder: Path) -> None:
         self.number, self.view = int(folder.name), Manifest.read(folder).view
         self.max_batch = batch_for(self.view.shape)
-        self._loaded = tf.saved_model.load(str(folder))
+        self._loaded = load_saved_model(folder)
         definitions = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].signature_def
         self.signature_defs: dict[str, Any] = {
             name: MessageToDict(definition, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)

@@ -1,1 +1,1 @@
-"""From settings to a finished run folder. `settings` alone needs no TensorFlow."""
+"""From settings to a finished run folder: one objective and one loop, with a step for each backend."""

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
+from tensorboard.summary import Writer
 from tqdm import tqdm
 
 from keras_fractal.files import replacing, write_csv
-from keras_fractal.training.folder import RunFolder
+from keras_fractal.models.precision import policy_name
+from keras_fractal.runs.folder import RunFolder
 from keras_fractal.training.trainer import Trainer
 
 Logs = dict[str, float]
 
 
-class Progress(keras.callbacks.Callback):
+class Display(keras.callbacks.Callback):
     """Shows the speed and the time left on standard error, and a line for each epoch."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -32,17 +33,18 @@ class Progress(keras.callbacks.Callback):
         shape = "x".join(map(str, trainer.dataset.view.shape))
         self._say(
             f"Training {self.model.name} on {len(trainer.dataset.train):,} images of {shape} in "
-            f"{len(trainer.dataset.class_names)} classes, for {trainer.settings.epochs} epochs.\n"
+            f"{len(trainer.dataset.class_names)} classes, for {trainer.plan.epochs} epochs.\n"
             f"Devices: {devices.replicas} {devices.kind}. XLA: {'on' if devices.xla else 'off'}. "
-            f"Precision: {devices.policy}. Global batch: {trainer.batches.size}."
-            + (f"\nResuming at step {trainer.step} of {trainer.steps}." if trainer.step else "")
+            f"Precision: {policy_name(trainer.dtype)}. Global batch: {trainer.batches.size}."
+            + (f"\nResuming at step {trainer.progress.step} of {trainer.steps}." if trainer.progress.step else "")
         )
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         # The clock starts after the first step, whose tracing would distort the speed.
-        self.first = self.first or (self.trainer.step, time.monotonic())
-        if time.monotonic() - self.shown > (0.2 if self.live else 30) and self.trainer.step > self.first[0]:
-            share = self.trainer.step / self.trainer.steps
+        step = self.trainer.progress.step
+        self.first = self.first or (step, time.monotonic())
+        if time.monotonic() - self.shown > (0.2 if self.live else 30) and step > self.first[0]:
+            share = step / self.trainer.steps
             self._say(f"{share:4.0%} done: loss {logs['loss']:.3f}{self._pace()}", "\r" if self.live else "\n")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
@@ -53,10 +55,10 @@ class Progress(keras.callbacks.Callback):
         self._say(line + self._pace())
 
     def _pace(self) -> str:
-        if not self.first or self.trainer.step == self.first[0]:
+        if not self.first or self.trainer.progress.step == self.first[0]:
             return ""
-        rate = (self.trainer.step - self.first[0]) / (time.monotonic() - self.first[1])
-        left = tqdm.format_interval((self.trainer.steps - self.trainer.step) / rate)
+        rate = (self.trainer.progress.step - self.first[0]) / (time.monotonic() - self.first[1])
+        left = tqdm.format_interval((self.trainer.steps - self.trainer.progress.step) / rate)
         return f"; {rate * self.trainer.batches.size:,.0f} images/s, {left} left"
 
     def _say(self, text: str, end: str = "\n") -> None:
@@ -70,26 +72,26 @@ class Record(keras.callbacks.Callback):
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         super().__init__()
         self.trainer, self.folder, self.saved = trainer, folder, time.monotonic()
-        self.writer = tf.summary.create_file_writer(str(folder.logs))
+        self.writer = Writer(str(folder.logs))
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        due = time.monotonic() - self.saved >= 60 * self.trainer.settings.checkpoint_minutes
-        if due and self.trainer.step % self.trainer.batches.per_epoch:
+        due = time.monotonic() - self.saved >= 60 * self.trainer.plan.checkpoint_minutes
+        if due and self.trainer.progress.step % self.trainer.batches.per_epoch:
             self.save()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         for name, value in logs.items():
-            with self.writer.as_default():
-                tf.summary.scalar(name, value, epoch + 1)
+            self.writer.add_scalar(name, value, epoch + 1)
         self.writer.flush()
-        write_csv(self.folder.history, self.trainer.history)
+        write_csv(self.folder.history, self.trainer.progress.history)
         self.save()
 
     def save(self) -> None:
         """Replaces the checkpoint."""
+        self.trainer.check_weights()
         self.folder.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.folder.checkpoint) as partial:
-            partial.write_bytes(self.trainer.snapshot())
+            partial.write_bytes(self.trainer.state.save())
         self.saved = time.monotonic()
 
 

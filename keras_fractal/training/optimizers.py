@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_fractal.config.plan import Plan
 from keras_fractal.layers.kernels import Tensor
-from keras_fractal.training.settings import Settings
 
 # The shares of a run after which the rate falls tenfold.
 DROPS = {"halving": [1 - 0.5**k for k in range(1, 11)], "quarters": [1 / 2, 3 / 4], "thirds": [1 / 3, 2 / 3]}
@@ -111,12 +111,11 @@ class Muon(keras.optimizers.Optimizer):
         return [kernel * scale - rate * ops.reshape(ops.cast(x, "float32"), kernel.shape), momentum]
 
 
-def make_optimizer(settings: Settings, steps: int, dtype: str = "float32") -> keras.optimizers.Optimizer:
-    """The optimizer of resolved settings, for a run of `steps` that computes in `dtype`."""
-    rate = Schedule(str(settings.schedule), settings.learning_rate or 0.0, steps, settings.warmup_steps or 0)
-    if settings.optimizer == "muon":
+def make_optimizer(plan: Plan, rate: Schedule, dtype: str) -> keras.optimizers.Optimizer:
+    """The optimizer of a plan, for a run that computes in `dtype`."""
+    if plan.optimizer == "muon":
         return Muon(rate, "bfloat16" if dtype == "bfloat16" else "float32")
-    if settings.optimizer == "adam":
+    if plan.optimizer == "adam":
         return keras.optimizers.Adam(rate)
     sgd = FusedSGD if keras.backend.backend() == "tensorflow" else keras.optimizers.SGD
-    return sgd(rate, momentum=0.9, nesterov=settings.recipe == "fast")
+    return sgd(rate, momentum=0.9, nesterov=plan.recipe == "fast")

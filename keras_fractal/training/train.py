@@ -2,36 +2,35 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import logging
+import shlex
 import signal
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_fractal
-from keras_fractal.data.dataset import Dataset
+from keras_fractal.config.plan import Plan, Values
+from keras_fractal.config.settings import Settings
+from keras_fractal.data.sources import Source
 from keras_fractal.errors import UsageError
-from keras_fractal.exporting.cascade import Outcomes
 from keras_fractal.exporting.manifest import versions
-from keras_fractal.exporting.publish import CHECK_IMAGES
-from keras_fractal.exporting.scoring import Scorer, accuracies
-from keras_fractal.files import StrPath, replacing, write_json
-from keras_fractal.models.precision import set_precision
-from keras_fractal.plots.curves import plot_curves
-from keras_fractal.training import recipes
-from keras_fractal.training.callbacks import Progress, Record, pausing_on_signals
+from keras_fractal.files import StrPath, reading, write_json
+from keras_fractal.models.parts import normalizer_of
+from keras_fractal.runs.folder import RunFolder, locked
+from keras_fractal.runs.formats import Config, Identity, refuse
+from keras_fractal.runs.run import Run, export_root
+from keras_fractal.training import start
+from keras_fractal.training.callbacks import Display, Record, pausing_on_signals
 from keras_fractal.training.devices import Devices
-from keras_fractal.training.folder import FORMAT_VERSION, RunFolder, check_same, identify, locked
-from keras_fractal.training.network import build_model, check_network, load_dataset
-from keras_fractal.training.run import Run, export_root
-from keras_fractal.training.settings import Settings
+from keras_fractal.training.ending import close_run, score_held_out
+from keras_fractal.training.origin import Origin, build_planned
 from keras_fractal.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def train(
     Args:
         run_dir: The run folder; by default runs/<data>-<model>.
         export_dir: Where the SavedModel's versions go; by default saved_models/<run name>.
-        export: Whether to export.
+        export: Whether to export. On JAX, that is left to the command `export`.
         callbacks: Keras callbacks. They run on every worker.
         metrics: Keras metrics of class numbers and probabilities, to add to the history.
         **settings: The fields of `Settings`, which are also the command's flags.
@@ -60,134 +59,115 @@ def train(
         SystemExit: After SIGINT or SIGTERM, once the checkpoint is saved.
     """
     given = Settings(**settings)
-    devices = Devices.open(given)
-    given, source = recipes.open_data(given)
-    resolved, fingerprint = recipes.resolve(given, source), source.fingerprint()
-    check_network(resolved)
-    folder = RunFolder(Path(run_dir or f"runs/{Path(source.name).name}-{resolved.model}").expanduser())
-    target = export_root(folder.path, export_dir)
+    devices = start.open_devices(given)
+    folder = RunFolder(Path(run_dir or start.default_folder(given.for_plan())).expanduser())
+    stored, plan, source = _plan(folder, given.for_plan(), devices)
+    identity, target = Identity(plan, source.fingerprint()), export_root(folder.path, export_dir)
+    if export and keras.backend.backend() != "tensorflow":
+        command = shlex.join(["keras-fractal", "export", f"--run_dir={folder.path}", f"--export_dir={target}"])
+        logger.warning("A SavedModel needs TensorFlow. When the run has finished, make it with: %s", command)
+        export = False
     with contextlib.ExitStack() as stack:
 
         def claim() -> bytes:
             stack.enter_context(locked(folder.path, folder.config.name))
-            if folder.config.exists():
-                check_same(folder.read_config(), resolved, fingerprint, f"{folder.path} holds another run")
+            if folder.config.exists() and not stored:
+                raise UsageError(f"Another process has just started a run in {folder.path}. Pass another `run_dir`.")
             if not folder.metrics.exists():
                 return b""
             run = Run(folder.path)
             exported = versions(target) or (not export_dir and Path(run.metrics.get("saved_model", target)).exists())
             if export and not exported:
                 write_json(folder.metrics, run.metrics | {"saved_model": str(run.export(target))})
-            return folder.metrics.read_bytes()
+            return json.dumps(run.metrics).encode()
 
         if finished := devices.from_chief(claim):
             logger.warning("The run in %s has already finished. Pass a new `run_dir` to train again.", folder.path)
             return json.loads(finished)
-        identity = identify(resolved, fingerprint)
-        chiefs = json.loads(devices.from_chief(json.dumps(identity).encode))
-        check_same(chiefs, resolved, fingerprint, "The chief has started another run than this worker")
-
-        dataset = load_dataset(resolved, source)
-        with devices.strategy.scope():
-            model = build_model(resolved, dataset)
-        trainer = Trainer(model, resolved, dataset, devices, metrics)
-        if devices.is_chief and not folder.config.exists():
-            write_json(folder.config, _config(identity, dataset, model))
-        if devices.is_chief and export:
-            target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
+        chiefs = Identity.from_json(json.loads(devices.from_chief(json.dumps(identity.to_json()).encode)), "The plan")
+        chiefs.check_data(identity, what := "The chief has started another run than this worker")
+        refuse(what, chiefs.plan.differences(plan.values()).values())
+        trainer = _prepare(folder, stored, identity, source, devices, metrics)
+        if devices.is_chief:
+            config = dataclasses.replace(stored, plan=plan) if stored else _config(identity, trainer)
+            write_json(folder.config, config.to_json())
+            if export:
+                target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
         _fit(trainer, folder, callbacks)
-        outcomes = _score(trainer)
-
-        def close() -> bytes:
-            _save(trainer, folder, outcomes)
-            run = Run(folder.path)
-            run.model = model
-            write_json(
-                folder.metrics,
-                _metrics(trainer, run, outcomes) | ({"saved_model": str(run.export(export_dir))} if export else {}),
-            )
-            return folder.metrics.read_bytes()
-
+        predictions = score_held_out(trainer)
+        close = functools.partial(close_run, trainer, folder, predictions, target if export else None)
         return json.loads(devices.from_chief(close))
 
 
-def _config(identity: dict[str, Any], dataset: Dataset, model: keras.Model) -> dict[str, Any]:
-    normalize = model.get_layer("normalize")
+def _plan(folder: RunFolder, given: Values, devices: Devices) -> tuple[Config | None, Plan, Source]:
+    """What the chief's folder holds, if anything; the plan; and the divided data."""
+    content = devices.from_chief(lambda: json.dumps(folder.config.exists() and folder.read_config().to_json()).encode())
+    if not json.loads(content):
+        return None, *start.new_plan(given)
+    stored = Config.from_json(json.loads(content), folder.path)
+    mend = ""
+    if folder.metrics.exists() and given.get("epochs", 0) > stored.plan.epochs:
+        mend = f"To carry on, pass a new `run_dir` with --weights={folder.path} --epochs={given['epochs']}."
+    return stored, *start.stored_plan(stored, given, f"{folder.path} holds another run", mend)
+
+
+def _prepare(
+    folder: RunFolder, stored: Config | None, identity: Identity, source: Source, devices: Devices, metrics: Any
+) -> Trainer:
+    """The trainer at this run's checkpoint, at that of the run which it lengthens, or else at its first weights."""
+    plan, checkpoint = identity.plan, folder.checkpoint
+    saved = devices.from_chief(lambda: b"+" + checkpoint.read_bytes() if checkpoint.exists() else b"")
+    origin = Origin() if saved else Origin.find(plan.weights)
+    earlier = origin.run
+    if (
+        earlier
+        and origin.is_lengthened_by(plan.values())
+        and earlier.config.data_fingerprint == identity.data_fingerprint
+    ):
+        logger.info("Carrying on from epoch %d of %s, with its optimizer.", earlier.plan.epochs, earlier.folder.path)
+        stored, checkpoint = earlier.config, earlier.folder.checkpoint
+        with reading(checkpoint):
+            saved = b"+" + checkpoint.read_bytes()
+    dataset = start.load_dataset(plan, source, stored.input_shape[2] if stored else origin.channels)
+    with devices.scope():
+        if saved and stored:
+            model = build_planned(plan, dataset, stored.mean, stored.std)
+        else:
+            model = origin.build_model(plan, dataset)
+    trainer = Trainer(model, plan, dataset, devices, metrics)
+    if saved:
+        with reading(checkpoint, "Put back a copy, or delete it to start again."):
+            trainer.state.restore(saved[1:])
+    return trainer
+
+
+def _config(identity: Identity, trainer: Trainer) -> Config:
+    normalizer, dataset = normalizer_of(trainer.model), trainer.dataset
+    assert normalizer
     splits = [dataset.train, *dataset.held_out.values()]
     libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "pillow")}
-    return {
-        "format_version": FORMAT_VERSION,
-        **identity,
-        "class_names": dataset.class_names,
-        "input_shape": dataset.view.shape,
-        "mean": (-np.array(normalize.offset) / normalize.scale).tolist(),
-        "std": (1 / np.array(normalize.scale)).tolist(),
-        "examples": {split.name: len(split) for split in splits},
-        "skipped": [path for split in splits for path in split.skipped],
-        "versions": {"keras_fractal": keras_fractal.__version__, "tensorflow": tf.__version__, **libraries},
-    }
+    libraries[keras.backend.backend()] = importlib.import_module(keras.backend.backend()).__version__
+    return Config(
+        identity.plan,
+        identity.data_fingerprint,
+        dataset.class_names,
+        list(dataset.view.shape),
+        mean=(-np.array(normalizer.offset) / normalizer.scale).tolist(),
+        std=(1 / np.array(normalizer.scale)).tolist(),
+        examples={split.name: len(split) for split in splits},
+        skipped=[path for split in splits for path in split.skipped],
+        versions={"keras_fractal": keras_fractal.__version__, **libraries},
+    )
 
 
 def _fit(trainer: Trainer, folder: RunFolder, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-    devices = trainer.devices
-    if snapshot := devices.from_chief(lambda: folder.checkpoint.read_bytes() if folder.checkpoint.exists() else b""):
-        try:
-            trainer.restore(snapshot)
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-            raise UsageError(
-                f"{folder.checkpoint} is damaged. Put back a copy, or delete it to start again."
-            ) from error
-    del snapshot
-    record = Record(trainer, folder) if devices.is_chief else None
+    record = Record(trainer, folder) if trainer.devices.is_chief else None
+    if record and trainer.plan.weights and not folder.checkpoint.exists():
+        record.save()  # From here on, the run no longer needs the weights that it started from.
     with pausing_on_signals(trainer) as received:
-        finished = trainer.fit([*([record] if record else []), Progress(trainer), *callbacks])
+        finished = trainer.fit([*([record] if record else []), Display(trainer), *callbacks])
         if not finished and record:
             record.save()
     if received or not finished:
-        logger.warning("Saved at step %d of %d. Run the same command to resume.", trainer.step, trainer.steps)
+        logger.warning("Saved at step %d of %d. Run the same command to resume.", trainer.progress.step, trainer.steps)
         raise SystemExit(128 + (received or [signal.SIGTERM])[0])
-
-
-def _score(trainer: Trainer) -> dict[str, Outcomes]:
-    """Finishes the model and scores each held-out split. The last is scored in float32, as an export computes."""
-    logger.info("Recomputing the batch-norm statistics, and scoring.")
-    trainer.finish()
-    splits, devices = trainer.dataset.held_out, trainer.devices
-    outcomes: dict[str, Outcomes] = {}
-    for name in [name for name in ("validation", "test") if name in splits]:
-        scorer = trainer.scorer
-        if name == "test" or "test" not in splits:
-            set_precision(trainer.model, "float32")
-            scorer = Scorer(trainer.model, "float32", devices.strategy, devices.xla)
-        outcomes[name] = scorer.outcomes(splits[name].batches(scorer.batch_size), splits[name].labels)
-    set_precision(trainer.model, "float32")
-    return outcomes
-
-
-def _save(trainer: Trainer, folder: RunFolder, outcomes: dict[str, Outcomes]) -> None:
-    if split := trainer.dataset.held_out.get("validation"):
-        samples = np.stack([split[i] for i in np.linspace(0, len(split) - 1, CHECK_IMAGES).astype(int)])
-        with replacing(folder.validation) as partial:
-            np.savez(partial, samples=samples, **dataclasses.asdict(outcomes["validation"]))
-    with replacing(folder.model) as partial:
-        trainer.model.save(partial)
-    if trainer.history:
-        plot_curves({folder.path.resolve().name: trainer.history}, folder.curves)
-
-
-def _metrics(trainer: Trainer, run: Run, outcomes: dict[str, Outcomes]) -> dict[str, Any]:
-    metrics: dict[str, Any] = {"split": None, "examples": 0, "accuracy": None, "columns": {}}
-    if outcomes:
-        split = list(outcomes)[-1]
-        metrics = {"split": split, **run.report(outcomes[split])}
-        metrics.get("anytime", {}).pop("curve", None)
-    if best := trainer.best:
-        metrics |= {"validation": accuracies(outcomes["validation"].correct)}
-        metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}
-    devices = trainer.devices
-    return metrics | {
-        "run_dir": str(run.folder.path),
-        "train_seconds": round(trainer.seconds, 2),
-        "images_per_second": round(trainer.step * trainer.batches.size / trainer.seconds, 1),
-        "devices": {"count": devices.replicas, "kind": devices.kind, "xla": devices.xla, "precision": devices.policy},
-    }

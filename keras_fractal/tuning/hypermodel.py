@@ -9,17 +9,18 @@ from typing import Any
 import keras
 import keras_tuner
 import tensorflow as tf
+from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 from tensorflow.python.framework import ops as tf_ops
 
+from keras_fractal.config.settings import Settings
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.errors import UsageError, check_range
 from keras_fractal.models.columns import column_numbers
 from keras_fractal.models.cost import cost
 from keras_fractal.models.precision import set_precision
-from keras_fractal.training import recipes
-from keras_fractal.training.devices import Devices
-from keras_fractal.training.network import build_model, check_network, load_dataset
-from keras_fractal.training.settings import Settings
+from keras_fractal.runs.formats import Identity
+from keras_fractal.training import start
+from keras_fractal.training.origin import Origin
 from keras_fractal.training.trainer import Diverged, Trainer
 from keras_fractal.tuning.space import Space
 
@@ -27,7 +28,11 @@ FAILURES = ("over the limit", "diverged", "out of memory", "impossible")
 
 
 class Failure(keras_tuner.errors.FailedTrialError):
-    """A trial without a score. Its argument is one of `FAILURES`."""
+    """A trial without a score, for a `reason` among `FAILURES`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 @contextlib.contextmanager
@@ -62,6 +67,7 @@ class HyperModel(keras_tuner.HyperModel):
         max_multiply_adds: Rules out dearer ones.
         search: "B", "C" or both, to vary them too.
         ranges: The lowest and the highest value by name, such as `{"local_drop": (0.1, 0.3)}`.
+        stored: The plan and the data of a search that is resumed, in place of the recipe's.
         **settings: The fields of `Settings`. Each one given is fixed.
     """
 
@@ -72,23 +78,23 @@ class HyperModel(keras_tuner.HyperModel):
         max_multiply_adds: float | None = None,
         search: Collection[str] = (),
         ranges: Mapping[str, Sequence[float]] | None = None,
+        stored: Identity | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         self.column, self.limits = column, {"parameters": max_parameters, "multiply_adds": max_multiply_adds}
         given = Settings(**settings)
-        self.devices = Devices.open(given)
+        self.devices = start.open_devices(given)
         if not self.devices.on_one_machine:
             raise UsageError("A trial runs on one machine. Share a search through KerasTuner's chief and workers.")
-        divided, source = recipes.open_data(given)
+        fixed = given.for_plan()
+        what = "The folder holds another search"
+        defaults, source = start.stored_plan(stored, fixed, what) if stored else start.new_plan(fixed)
         if "validation" not in source.splits:
             raise UsageError("A search needs validation images. Raise `val_fraction`.")
-        self.source = dataclasses.replace(
-            source, splits={name: source.splits[name] for name in ("train", "validation")}
-        )
-        defaults = recipes.resolve(divided, self.source)
-        check_network(defaults)
-        self.space = Space(given, defaults, search, ranges or {})
+        splits = {name: source.splits[name] for name in ("train", "validation")}
+        self.source, self.origin = dataclasses.replace(source, splits=splits), Origin.find(defaults.weights)
+        self.space = Space(fixed, defaults, search, ranges or {})
         if column is not None:
             most = self.space.axes["C"][2] if "C" in self.space.axes else getattr(self.space.network, "C", 0)
             check_range("column", column, 1, most, ", a column of the FractalNet")
@@ -96,7 +102,7 @@ class HyperModel(keras_tuner.HyperModel):
     @functools.cached_property
     def dataset(self) -> Dataset:
         """The images, decoded once for all trials. The test split is not among them."""
-        return load_dataset(self.space.defaults, self.source)
+        return start.load_dataset(self.space.defaults, self.source, self.origin.channels)
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
         """Registers the search space."""
@@ -104,9 +110,9 @@ class HyperModel(keras_tuner.HyperModel):
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """The candidate, untrained."""
-        settings, dataset = self.space.settings(hp), self.dataset
-        with _failing(UsageError, "impossible"), self.devices.strategy.scope():
-            return build_model(settings, dataset)
+        dataset = self.dataset
+        with _failing(UsageError, "impossible"), self.devices.scope():
+            return self.origin.build_model(self.space.plan(hp), dataset)
 
     def fit(
         self,
@@ -128,14 +134,14 @@ class HyperModel(keras_tuner.HyperModel):
             # Hyperband has loaded weights whose learning rate already fell to zero. Start afresh.
             model.set_weights(self.build(hp).get_weights())
         # KerasTuner's checkpoint should hold the weights that earn the score, so it hears only of the end.
-        savers = [callback for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"]
+        savers = [callback for callback in callbacks if isinstance(callback, SaveBestEpoch)]
         split = self.dataset.held_out["validation"]
         with _failing(Diverged, "diverged"), _forgetting_gradients():
-            trainer = Trainer(model, self.space.settings(hp), self.dataset, self.devices)
+            trainer = Trainer(model, self.space.plan(hp), self.dataset, self.devices)
             trainer.fit([callback for callback in callbacks if callback not in savers])
             trainer.finish()
-            outcomes = trainer.scorer.outcomes(split.batches(trainer.scorer.batch_size), split.labels)
+            correct = trainer.scorer.predict(split).correct
         set_precision(model, "float32")
-        results = {"val_accuracy": float(outcomes.correct[(self.column or 0) - 1].mean()), **size}
-        keras.callbacks.CallbackList(savers, model=model).on_epoch_end(len(trainer.history) - 1, results)
+        results = {"val_accuracy": float(correct[(self.column or 0) - 1].mean()), **size}
+        keras.callbacks.CallbackList(savers, model=model).on_epoch_end(len(trainer.progress.history) - 1, results)
         return results

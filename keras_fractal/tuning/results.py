@@ -1,34 +1,31 @@
 """What a search leaves: a table, a plot and the best trial's flags."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from keras_fractal.errors import UsageError
-from keras_fractal.files import StrPath, replacing, write_csv
+from keras_fractal.files import replacing, write_csv
 from keras_fractal.plots.tradeoff import plot_trials
-from keras_fractal.training.settings import Settings
 from keras_fractal.tuning.hypermodel import FAILURES
 from keras_fractal.tuning.space import Space
 
 
 def describe_trial(trial: Any, space: Space) -> dict[str, Any]:
     """A row of the table."""
-    settings, metrics = space.settings(trial.hyperparameters), trial.metrics
+    values, metrics = space.values(trial.hyperparameters), trial.metrics
     status = FAILURES[int(metrics.get_last_value("failure"))] if metrics.exists("failure") else "done"
     row = {"trial": trial.trial_id, "status": status, "accuracy": trial.score if status == "done" else None}
     for name in ("parameters", "multiply_adds", "seconds", "memory_mb"):
         row[name] = round(metrics.get_last_value(name)) if metrics.exists(name) else None
-    for name in ("epochs", *space.axes):
-        row[name] = getattr(settings, name) if getattr(settings, name) is not None else space.axes[name][0]
+    row |= {name: values[name] for name in ("epochs", *space.axes)}
     return row | {"defaults": int(trial.trial_id) == 0}
 
 
-def write_results(
-    folder: Path, trials: Iterable[Any], space: Space, export_dir: StrPath | None
-) -> list[dict[str, Any]]:
-    """Writes trials.csv, trials.png and best.flags, and returns the rows, best first."""
+def write_results(folder: Path, trials: Iterable[Any], space: Space, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """Writes trials.csv, trials.png and best.flags with further `flags`, and returns the rows, best first."""
     trials = {trial.trial_id: trial for trial in trials if trial.status == "COMPLETED"}
     rows = [describe_trial(trial, space) for trial in trials.values()]
     rows.sort(key=lambda row: (row["status"] != "done", -(row["accuracy"] or 0), -row["epochs"], int(row["trial"])))
@@ -40,20 +37,20 @@ def write_results(
         raise UsageError(f"No trial has a score; {folder / 'trials.csv'} says why. Change the limits or the ranges.")
     plot_trials(scored, folder / "trials.png")
     with replacing(folder / "best.flags") as partial:
-        best = space.settings(trials[scored[0]["trial"]].hyperparameters).given()
-        partial.write_text(_as_flags(best | {"export_dir": export_dir and str(export_dir)}), "utf-8")
+        best = space.plan(trials[scored[0]["trial"]].hyperparameters)
+        partial.write_text(_as_flags(flags | best.values()), "utf-8")
     return rows
 
 
 def _as_flags(values: dict[str, Any]) -> str:
-    """A flag file with every setting that is not at its default."""
+    """A flag file with every setting that has a value."""
     lines = []
     for name, value in values.items():
-        if value != getattr(Settings, name, None):
+        if value not in (None, ""):
             text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             if isinstance(value, tuple) and len(value) > 1:
                 text = text[1:-1]
-            lines.append(f'--{name}="{text}"\n' if " #" in text else f"--{name}={text}\n")
+            lines.append(f'--{name}="{text}"\n' if re.search(r"\s(#|--)", text) else f"--{name}={text}\n")
     return "".join(lines)
 
 

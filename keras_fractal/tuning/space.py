@@ -1,6 +1,5 @@
 """What a search varies, and how its values become settings."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,11 @@ import keras
 import keras_tuner
 import numpy as np
 
+from keras_fractal.config.network import describe, make_plan
+from keras_fractal.config.plan import Plan, Values
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.models.fractal import MAX_BLOCKS, MAX_COLUMNS, MAX_DROPOUT, Fractal
 from keras_fractal.models.resnet import MAX_DEPTH
-from keras_fractal.training.network import describe
-from keras_fractal.training.settings import Settings
 
 # What a range may cover. `widths` is a factor on the default widths; `dropout` is the last block's rate.
 # Where each column has its own `local_drop`, the deepest keeps its rate.
@@ -34,18 +33,22 @@ class Space:
 
     Args:
         given: What the user fixed.
-        defaults: The same, resolved.
+        defaults: The recipe's plan for that.
         search: Which of `ON_REQUEST` to vary too.
         ranges: The lowest and the highest value, by name, in place of the usual ones.
     """
 
     def __init__(
-        self, given: Settings, defaults: Settings, search: Collection[str], ranges: Mapping[str, Sequence[float]]
+        self, given: Values, defaults: Plan, search: Collection[str], ranges: Mapping[str, Sequence[float]]
     ) -> None:
-        self.given, self.defaults, self.network = given, defaults, describe(defaults)
+        self.given, self.defaults = given, defaults
+        # What follows from a ResNet's depth must follow from each trial's.
+        derived = {"layout", "bottleneck", "shortcut"} - set(given)
+        self.base = {name: value for name, value in defaults.values().items() if name not in derived}
+        self.network = describe(self.base)
         usual = self._usual()
-        fixed = set(given.given()) | ({"widths", "depth", "B", "C"} if given.weights else set())
-        if any(isinstance(value, tuple) for value in (given.widths, given.dropout)):
+        fixed = set(given) | ({"widths", "depth", "B", "C"} if defaults.weights else set())
+        if any(isinstance(given.get(name), tuple) for name in ("widths", "dropout")):
             fixed.add("B")
         for name in [*search, *ranges]:
             check_choice("the name of a range", name, usual)
@@ -66,7 +69,7 @@ class Space:
 
     def _usual(self) -> dict[str, tuple[Any, ...]]:
         """The default, the lowest and the highest value of everything that this network can vary."""
-        network, rate = self.network, self.defaults.learning_rate or 0.0
+        network, rate = self.network, self.defaults.learning_rate
         usual = {"learning_rate": (rate, rate / 4, rate * 4), "widths": (1.0, 0.5, 2.0)}
         if not isinstance(network, Fractal):
             return usual | {"depth": (network.depth, *((18, 50) if network.imagenet else (8, 56)))}
@@ -95,23 +98,29 @@ class Space:
                 values[name] = float(f"{hp.Float(name, low, high, sampling=sampling, default=default):.3g}")
         return values
 
-    def settings(self, hp: keras_tuner.HyperParameters) -> Settings:
-        """The resolved settings of a trial. Hyperband's shorter trials get a whole schedule of their own."""
+    def values(self, hp: keras_tuner.HyperParameters) -> Values:
+        """The settings of a trial. Hyperband's shorter trials get a whole schedule of their own."""
         changes = {name: value for name, value in self.declare(hp).items() if value != self.axes[name][0]}
         factor, network = changes.pop("widths", 1), self.network
-        if factor != 1 or ("B" in changes and self.given.widths is None):
+        if factor != 1 or ("B" in changes and "widths" not in self.given):
             widths = [max(keras.tree.flatten(width)) for width in network.block_widths()]
             blocks = changes.get("B", len(widths))
             widths = [*widths, *(min(widths[-1] << i, 512) for i in range(1, blocks))][:blocks]
-            changes["widths"] = [max(round(width * factor / 8) * 8, 8) for width in widths]
-        rates = self.defaults.local_drop
+            changes["widths"] = tuple(max(round(width * factor / 8) * 8, 8) for width in widths)
+        rates = self.base.get("local_drop")
         if isinstance(rates, tuple) and "local_drop" in self.axes and {"local_drop", "C"} & set(changes):
             shallow = changes.get("C", len(rates)) - 1
             changes["local_drop"] = (changes.get("local_drop", max(rates)),) * shallow + rates[-1:]
         if "dropout" in changes:
-            ramp = np.linspace(changes["dropout"], 0, changes.get("B", getattr(network, "B", 1)))
-            changes["dropout"] = ramp[::-1].round(3).tolist()
+            ramp = np.linspace(changes["dropout"], 0, changes.get("B", self.base["B"]))
+            changes["dropout"] = tuple(ramp[::-1].round(3).tolist())
+        elif "B" in changes and isinstance(self.base["dropout"], tuple):
+            changes["dropout"] = Fractal(B=changes["B"]).complete().dropout
         epochs = changes["epochs"] = hp.values.get("tuner/epochs", self.defaults.epochs)
-        if self.given.warmup_steps is None:
-            changes["warmup_steps"] = round((self.defaults.warmup_steps or 0) * epochs / self.defaults.epochs)
-        return dataclasses.replace(self.defaults, **changes)
+        if "warmup_steps" not in self.given:
+            changes["warmup_steps"] = round(self.defaults.warmup_steps * epochs / self.defaults.epochs)
+        return self.base | changes
+
+    def plan(self, hp: keras_tuner.HyperParameters) -> Plan:
+        """The plan of a trial, if its network is possible."""
+        return make_plan(self.values(hp))

@@ -1,5 +1,7 @@
+import http.server
 import json
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -29,7 +31,7 @@ assert not {{"tensorflow", "keras", "numpy", "matplotlib", "aiohttp"}} & set(sys
         ("train --data=cifar1O", "Did you mean cifar10"),
         ("train --data=one/only/0.png", "is a file"),
         ("train --epohcs=3", "Did you mean --epochs"),
-        ("train --epochs=many", "expected an integer"),
+        ("train --epochs=many", "--epochs=many"),
         ("train --epochs=0", "at least 1"),
         ("train --B=7", "nearest valid value is 3"),
         ("train --model=resnet --C=2", "no argument `C`"),
@@ -43,6 +45,8 @@ assert not {{"tensorflow", "keras", "numpy", "matplotlib", "aiohttp"}} & set(sys
         ("evaluate --run_dir=empty", "not a run folder"),
         ("evaluate --run_dir={run} --data=one", "classes that the model does not know: 'only'"),
         ("export --run_dir={run} --column=3", "from 1 to 2"),
+        ("predict --weights=imagenet --signature=column_1 one", "--signature goes with"),
+        ("predict --run_dir={run} --model=resnet50 one", "--model goes with"),
         ("predict one", "Pass one of"),
         ("predict --saved_model=empty one", "no SavedModel"),
         ("serve --model_base_path=empty", "no numbered version"),
@@ -68,6 +72,34 @@ def test_no_network_is_one_message_with_no_chatter(arguments):
     output, errors = finish(start("-m", "keras_fractal", "train", *arguments, env=env), 2)
     assert not output
     assert re.fullmatch(r"keras-fractal: Could not download .*\n", errors)
+
+
+class Cutting(http.server.BaseHTTPRequestHandler):
+    """Promises a large file, and hangs up after its start."""
+
+    def do_HEAD(self):
+        self.send_response(200)
+        for name, value in {"Content-Length": "100000", "ETag": '"abc"', "X-Repo-Commit": "0" * 40}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(b"" if "Range" in self.headers else b"start")
+
+
+@pytest.mark.parametrize("flag", ["--data=mnist", "--weights=imagenet"])
+def test_a_cut_download_is_one_message(flag):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Cutting) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        code = "from tensorflow_datasets.image_classification.mnist import MNIST\n"
+        code += f"MNIST.URL = {url!r}\nfrom keras_fractal.cli.main import main\nmain()"
+        env = {"HF_ENDPOINT": url, "no_proxy": "127.0.0.1", "TFDS_DATA_DIR": "tfds", "HF_HUB_CACHE": "hub"}
+        errors = finish(start("-c", code, "train", flag, env=env), 2)[1]
+        server.shutdown()
+    assert "Traceback" not in errors
+    assert errors.splitlines()[-1].startswith("keras-fractal: Could not download")
 
 
 def test_predict_reports_a_bad_file_and_goes_on(cli, trained, shapes):
@@ -111,3 +143,18 @@ def test_flag_files_as_people_save_them(text):
     Path("flags").write_bytes(text.encode())
     expected = train.Flags(data="my photos", widths=(8, 16), xla=False, epochs=2)
     assert flags.parse(train.Flags, ["--widths=1", "--flagfile", "flags", "--epochs=2"]) == expected
+
+
+@pytest.mark.parametrize("line", ["--run_dir=runs/a --epochs=3", "--noxla --epochs 3", '--data="a b" --epochs=3'])
+def test_two_flags_on_one_line_are_not_one_value(line):
+    Path("flags").write_text(line)
+    with pytest.raises(ValueError, match="several flags on the line"):
+        flags.parse(train.Flags, ["--flagfile=flags"])
+    Path("flags").write_text('--run_dir="a --b" # quoted')
+    assert flags.parse(train.Flags, ["--flagfile=flags"]).run_dir == "a --b"
+
+
+def test_a_plot_that_cannot_be_drawn_is_refused(cli):
+    assert cli("train", "--depth=8", "--widths=4,4,4", "--epochs=1", "--train_examples=64", "--noexport")[0] == 0
+    status, _, errors = cli("evaluate", "--run_dir=runs/digits-resnet", "--plot=a.png")
+    assert (status, "needs a FractalNet" in errors) == (2, True)

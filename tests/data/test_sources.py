@@ -141,6 +141,10 @@ def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, m
     assert {name: len(indices) for name, indices in source.splits.items()} == {"train": 20, "test": 10}
     assert [source.read(i, None).max() - 100 for i in range(30)] == source.labels.tolist()
     assert [path.name for path in (tmp_path / "prepared").iterdir()] == ["archives"]
+    archive = tmp_path / "train-images-idx3-ubyte.gz"
+    archive.write_bytes(archive.read_bytes()[:40])
+    with pytest.raises(ValueError, match="An archive there is damaged"):
+        open_source("fashion_mnist", str(tmp_path))
 
 
 def test_a_large_set_of_photographs_is_kept_as_jpegs_that_look_the_same(tmp_path, monkeypatch):

@@ -9,12 +9,12 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import keras_fractal as kf
 from keras_fractal.data.decoding import read_image
-from keras_fractal.exporting import cascade, codecs, signatures
-from keras_fractal.exporting.folding import infer
+from keras_fractal.evaluation import cascade
+from keras_fractal.exporting import codecs, signatures
 from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.exporting.warmup import WARMUP, request_for
-from keras_fractal.models.columns import column_numbers, with_column
-from tests.helpers import CLASSES, ROOT, finish, perturb, photo, pixels, start
+from keras_fractal.models.columns import with_column
+from tests.helpers import CLASSES, ROOT, Unit, finish, perturb, photo, pixels, start
 from tests.images import SAMPLES
 
 SERVED = {name: content for name, (content, _) in SAMPLES.items() if "TIFF" not in name}
@@ -93,27 +93,6 @@ def test_a_file_gets_one_answer_from_predict_and_serve_bytes(trained, exported):
         np.testing.assert_allclose([r["probability"] for r in results], np.max(served["probabilities"], 1), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("fractal", {"B": 2, "C": 3, "widths": ((8, 4, 4), 8), "stem": "pool"}),
-        ("fractal", {"B": 1, "C": 2, "widths": (4,), "unit": kf.ResidualUnit, "dropout": 0.1, "stem": "pool"}),
-        ("fractal", {"B": 4, "C": 1, "widths": 4}),
-        ("resnet", {"depth": 8, "shortcut_scale": 0.5}),
-        ("resnet", {"depth": 11, "version": 2, "widths": (4, 4, 8)}),
-        ("resnet18", {"widths": (4, 4, 8, 8)}),
-    ],
-)
-def test_folding_equals_the_model(name, arguments):
-    model, images = perturb(kf.build(name, input_shape=(15, 15, 3), **arguments)), pixels(3, 15, 15, 3)
-    if "stem" in arguments and arguments["C"] == 2:
-        model.get_layer("stem").steps[2].gamma.assign(-np.ones(4))  # Pooling cannot move past a falling function.
-    for column in [None, *column_numbers(model)]:
-        expected = with_column(model, images.astype("float32"), column)
-        np.testing.assert_allclose(infer(model, images, column, frozen=True), expected, atol=1e-5)
-        np.testing.assert_allclose(infer(model, images, column, "bfloat16"), expected, atol=0.05)
-
-
 def test_an_export_is_lean_and_a_column_is_small():
     model = kf.build("fractal", B=1, C=3, widths=(192,), stem="conv", input_shape=(4, 4, 1), classifier_activation=None)
     whole = kf.export(model, "whole", validation=(pixels(9, 4, 4, 1), np.arange(9)))
@@ -127,6 +106,12 @@ def test_an_export_is_lean_and_a_column_is_small():
     ]
     assert sizes[0] < 2.2 * 4 * kf.cost(model).parameters
     assert sizes[1] < sizes[0] / 10
+
+
+def test_a_unit_without_a_config_is_exported():
+    model = perturb(kf.build("fractal", B=1, C=2, widths=(4,), unit=Unit, input_shape=(4, 4, 1)))
+    signature, images = tf.saved_model.load(str(kf.export(model, "own"))).signatures, pixels(3, 4, 4, 1)
+    np.testing.assert_allclose(signature["serving_default"](images=images)["probabilities"], model(images), atol=1e-5)
 
 
 def test_anytime_passes_on_only_unsure_images(trained):
@@ -155,7 +140,7 @@ def test_the_cascade_is_the_cheapest_within_tolerance_and_pays_for_every_stage()
 def test_versions_are_added_and_a_wrong_export_is_not_published(trained, monkeypatch):
     Path("models/7").mkdir(parents=True)
     assert trained.export("models", column=1) == Path("models/8")
-    monkeypatch.setattr(signatures, "infer", lambda *arguments, **options: infer(*arguments, **options)[:, ::-1])
+    monkeypatch.setattr(signatures, "fold", lambda *arguments: perturb(kf.fold(*arguments)))
     with pytest.raises(ValueError, match="Nothing was exported"):
         trained.export("models", column=1)
     assert sorted(path.name for path in Path("models").iterdir()) == ["7", "8"]

@@ -3,14 +3,16 @@ import numpy as np
 import pytest
 
 from keras_fractal.layers import DropPath
-from keras_fractal.layers.drop_path import sample_joins
+from keras_fractal.layers.drop_path import draw, sample_joins
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's modes")
 
 
-def test_local_frequencies_follow_the_paper():
+@pytest.mark.parametrize("make", [keras.random.SeedGenerator, np.random.default_rng])
+def test_local_frequencies_follow_the_paper(make):
+    source = make(0)
     joins = np.tile([[True, True, True], [False, True, True], [False, False, True]], (40_000, 1, 1))
-    kept = np.asarray(sample_joins(joins, 0.15, 0.0, keras.random.SeedGenerator(0))[0])
+    kept = np.asarray(sample_joins(joins, 0.15, 0.0, draw(joins, source))[0])
     # An input stays with 0.85, or comes back as one of k after all k dropped.
     expected = [[0.85 + 0.15**3 / 3] * 3, [0, *[0.85 + 0.15**2 / 2] * 2], [0, 0, 1]]
     np.testing.assert_allclose(kept.mean(0), expected, atol=0.006)

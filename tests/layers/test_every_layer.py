@@ -12,6 +12,8 @@ APPLY = {
     "Chain": lambda x: layers.Chain([layers.Conv(4, 1), layers.BatchNorm()])(x),
     "Conv": lambda x: layers.Conv(4, 3, padding="same")(x),
     "Dirac": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Dirac(1))(x),
+    "Glorot": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Glorot(1))(x),
+    "He": lambda x: layers.Conv(6, 3, kernel_initializer=layers.He(1))(x),
     "Halve": lambda x: layers.Halve()(x),
     "FractalJoin": lambda x: layers.FractalJoin((0.1, 0.5), 0.3, seed=1)([x, layers.Conv(4, 1)(x)]),
     "ResidualUnit": lambda x: layers.ResidualUnit(2, 2, version=2, bottleneck=True)(x),
@@ -38,6 +40,13 @@ def test_fits_saves_and_reloads(name, policy):
     assert keras.backend.standardize_dtype(model(x).dtype) == policy.removeprefix("mixed_")
     model.save("model.keras")
     np.testing.assert_array_equal(numpy(keras.saving.load_model("model.keras")(x)), numpy(model(x)))
+
+
+@pytest.mark.parametrize(("kind", "variance"), [(layers.Glorot, 2 / (9 * (32 + 96))), (layers.He, 2 / (9 * 32))])
+def test_initial_weights_have_the_papers_variance(kind, variance):
+    kernel = numpy(kind(0)((3, 3, 32, 96)))
+    assert (kernel.mean(), kernel.var()) == (pytest.approx(0, abs=2e-3), pytest.approx(variance, rel=0.03))
+    assert not np.array_equal(numpy(kind()((9, 9))), numpy(kind()((9, 9))))
 
 
 def test_join_is_the_mean_of_its_live_inputs():

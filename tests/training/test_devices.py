@@ -10,35 +10,12 @@ import pytest
 import tensorflow as tf
 
 import keras_fractal as kf
-from keras_fractal.exporting.scoring import Scorer
-from keras_fractal.layers import BatchNorm
-from keras_fractal.training import recipes
-from keras_fractal.training.devices import Devices
-from keras_fractal.training.network import build_model, load_dataset
-from keras_fractal.training.trainer import Trainer
+from keras_fractal.evaluation.predictions import Scorer
+from keras_fractal.training.start import open_devices
 from tests.helpers import TINY, finish, free_port, pixels, start, wait_for
+from tests.trainers import batch_of, fitted, make_trainer, values_of
 
 SGD = {"optimizer": "sgd", "weight_decay": 0.01, "epochs": 1, "val_fraction": 0}
-
-
-def make_trainer(data, frozen=False, **settings):
-    given = kf.Settings(data=data, **TINY | settings)
-    devices = Devices.open(given)
-    given, source = recipes.open_data(given)
-    resolved = recipes.resolve(given, source)
-    dataset = load_dataset(resolved, source)
-    with devices.strategy.scope():
-        model = build_model(resolved, dataset)
-    for layer in model._flatten_layers():
-        if frozen and isinstance(layer, BatchNorm):
-            layer.trainable = False
-    return Trainer(model, resolved, dataset, devices)
-
-
-def fitted(data, **settings):
-    trainer = make_trainer(data, **settings)
-    trainer.fit()
-    return trainer
 
 
 def assert_identical_replicas(trainer):
@@ -58,37 +35,28 @@ def test_two_devices_make_the_update_of_one_from_an_uneven_batch(shapes, single,
     assert two.devices.replicas == 2
     for ours, theirs in zip(two.model.get_weights(), single.model.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    assert two.history == [pytest.approx(single.history[0], rel=1e-4)]
+    assert two.progress.history == [pytest.approx(single.progress.history[0], rel=1e-4)]
     assert_identical_replicas(two)
 
 
 def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
     two = fitted(shapes, strategy="mirrored", xla=True, dropout=0.2, epochs=2)
-    assert two.history[1]["loss"] < two.history[0]["loss"]
+    assert two.progress.history[1]["loss"] < two.progress.history[0]["loss"]
     assert_identical_replicas(two)
-    arguments = np.int64(0), two._load(range(1))[1], np.float32(0)
-    operations = two.take.traced.get_concrete_function(*arguments).graph.get_operations()
+    arguments = two._load(range(1)), np.float32(0)
+    operations = two.take_steps.traced.get_concrete_function(*arguments).graph.get_operations()
     compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
     assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]
     assert not [op for op in operations if op.type.startswith("Conv2D")]
-    values = ([tf.constant(v.numpy()) for v in group] for group in (two.model.trainable_variables, two.take.statistics))
-    batch = [*two.batches.at(0), np.int64(0), np.int64(0), np.float32(1)]
-    program = two.take.replica_pass.experimental_get_compiler_ir(*values, *map(tf.constant, batch))("optimized_hlo")
+    arguments = tf.nest.map_structure(tf.constant, [*values_of(two), batch_of(two), 1.0])
+    program = two.take_steps.replica_pass.experimental_get_compiler_ir(*arguments)("optimized_hlo")
     assert program.count(" conditional(") >= 3
 
 
 def test_replicas_share_the_sub_network_but_not_the_dropout(shapes):
-    trainer = make_trainer(shapes, dropout=0.5)
-    values = [
-        [tf.constant(v.numpy()) for v in group]
-        for group in (trainer.model.trainable_variables, trainer.take.statistics)
-    ]
-    patterns = set()
+    trainer, patterns = make_trainer(shapes, dropout=0.5), set()
     for step in range(6):
-        passes = [
-            trainer.take.replica_pass(*values, *trainer.batches.at(0), *tf.constant([step, i], "int64"), 1.0)
-            for i in (0, 1)
-        ]
+        passes = [trainer.take_steps.replica_pass(*values_of(trainer), batch_of(trainer, step, i), 1.0) for i in (0, 1)]
         live = [tuple(gradient.numpy().any() for gradient in result[2]) for result in passes]
         assert live[0] == live[1]
         assert not np.allclose(passes[0][1], passes[1][1])
@@ -96,23 +64,35 @@ def test_replicas_share_the_sub_network_but_not_the_dropout(shapes):
     assert len(patterns) > 1
 
 
+def test_under_xla_each_seed_has_its_own_dropout_masks(shapes):
+    trainers = [make_trainer(shapes, C=1, dropout=0.5, xla=True, seed=seed) for seed in (0, 1, 2, 2**30)]
+    first, losses = trainers[0], set()
+    for trainer in trainers:
+        batch = batch_of(first)._replace(seeds=batch_of(trainer).seeds)
+        losses.add(float(first.take_steps.replica_pass(*values_of(first), batch, 1.0)[0]))
+    assert len(losses) == len(trainers)
+
+
 def test_statistics_come_from_both_replicas(shapes):
     settings = SGD | {"C": 1, "learning_rate": 0.0}
-    means = [fitted(shapes, strategy=name, **settings).take.statistics[0].numpy() for name in ("single", "mirrored")]
+    means = [
+        fitted(shapes, strategy=name, **settings).objective.statistics[0].numpy() for name in ("single", "mirrored")
+    ]
     assert means[0].any()
     np.testing.assert_allclose(*means, atol=1e-5)
 
 
 def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
     trainer = make_trainer(shapes, strategy="mirrored", precision="mixed_float16", steps_per_call=2, **SGD)
-    scale, plain = trainer.take.optimizer.dynamic_scale, trainer.take.replica_pass
+    scale, plain = trainer.take_steps.optimizer.dynamic_scale, trainer.take_steps.replica_pass
+    doomed = trainer._load(range(2, 3))[1].images[0]
 
     def overflowing(*arguments):
         loss, logits, gradients, statistics = plain(*arguments)
-        fault = tf.where((arguments[4] == 2) & (arguments[5] == 1), np.inf, 0.0)
+        fault = tf.where(tf.reduce_all(arguments[2].images == doomed), np.inf, 0.0)
         return loss, logits, [gradients[0] + fault, *gradients[1:]], statistics
 
-    trainer.take.replica_pass = overflowing
+    trainer.take_steps.replica_pass = overflowing
     scale.assign(1024)
     before = trainer.model.trainable_weights[0].numpy()
     assert trainer.fit()
@@ -122,9 +102,9 @@ def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
 
 
 def test_evaluation_counts_every_image_once(trained):
-    strategy = Devices.open(kf.Settings(strategy="mirrored")).strategy
-    with strategy.scope():
-        scorer = Scorer(trained.folder.load_model(), strategy=strategy)
+    devices = open_devices(kf.Settings(strategy="mirrored"))
+    with devices.scope():
+        scorer = Scorer(kf.Run(trained.folder.path).model, devices.compile, devices.replicas, live=True)
     for count in (1, 3, scorer.batch_size + 1):
         images = pixels(count, 12, 12, 3)
         full = scorer.probabilities(np.split(images, range(scorer.batch_size, count, scorer.batch_size)))[-1]
@@ -143,7 +123,7 @@ def test_a_checkpoint_resumes_on_another_number_of_devices(shapes):
 
 
 def test_stock_fit_works_under_a_strategy():
-    with Devices.open(kf.Settings(strategy="mirrored")).strategy.scope():
+    with open_devices(kf.Settings(strategy="mirrored")).strategy.scope():
         model = kf.build("fractal", B=1, C=2, widths=(4,), input_shape=(4, 4, 3))
         model.compile("adam", "sparse_categorical_crossentropy")
     losses = model.fit(pixels(8, 4, 4, 3), np.zeros(8), batch_size=8, epochs=20, verbose=0).history["loss"]

@@ -1,22 +1,27 @@
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
 
-from keras_fractal import Settings
+from keras_fractal.config.network import describe
+from keras_fractal.config.recipes import resolve
 from keras_fractal.data.sources import Source
 from keras_fractal.models.fractal import Fractal
-from keras_fractal.training.network import describe
+from keras_fractal.models.registry import family_arguments
 from keras_fractal.training.optimizers import FusedSGD, Muon, Schedule
-from keras_fractal.training.recipes import resolve
 
 
 def resolved(size=(32, 32), count=50_000, **settings):
     image, splits = np.zeros((*size, 3), "uint8"), {"train": np.arange(count)}
-    return resolve(
-        Settings(**settings), Source("pets", ["cat", "dog"], np.arange(count) % 2, splits, lambda i, n: image)
-    )
+    source = Source("pets", ["cat", "dog"], np.arange(count) % 2, splits, lambda i, n: image)
+    return resolve({"val_fraction": 0.0, "test_fraction": 0.0} | settings, source)
+
+
+@pytest.mark.parametrize("model", ["fractal", "fractalnet34", "resnet", "resnet50", "resnet164_v2", "plain20"])
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_plan_leaves_nothing_open(model, recipe):
+    plan = resolved((300, 400), model=model, recipe=recipe)
+    assert None not in plan.values().values()
+    assert set(plan.network) == set(family_arguments(model)) - {"seed", "unit"}
 
 
 @pytest.mark.parametrize(
@@ -24,31 +29,28 @@ def resolved(size=(32, 32), count=50_000, **settings):
     [
         ({}, {"epochs": 400, "batch_size": 100, "learning_rate": 0.02, "weight_decay": 0, "shift": 4, "mirror": True}),
         ({"data": "svhn_cropped", "augment": "none"}, {"epochs": 20, "mirror": False}),
+        ({"data": "/data/not_svhn/svhn_cropped"}, {"epochs": 400}),
         ({"depth": 110}, {"epochs": 164, "batch_size": 128, "weight_decay": 1e-4, "warmup_steps": 400}),
         ({"model": "resnet50", "size": (300, 400)}, {"epochs": 90, "image_size": (224, 224), "augment": "crop"}),
         ({"epochs": 3, "learning_rate": 0.5}, {"epochs": 3, "learning_rate": 0.5, "optimizer": "sgd"}),
     ],
 )
 def test_the_paper_recipe(given, expected):
-    assert expected.items() <= dataclasses.asdict(resolved(recipe="paper", **given)).items()
-    assert describe(resolved(recipe="paper")) == Fractal()
+    assert expected.items() <= resolved(recipe="paper", **given).values().items()
+    assert describe(resolved(recipe="paper").values()) == Fractal().complete()
 
 
 @pytest.mark.parametrize("size", [(4, 4), (8, 8), (28, 28), (32, 64), (96, 96), (3000, 4000), (9, 500)])
 def test_the_fast_recipe_sizes_a_network_to_any_data(size):
-    settings = resolved(size, 500)
-    describe(settings).check(settings.size)
-    assert (settings.augment == "crop") == (max(size) > 96)
-    assert (
-        resolve(settings, Source("pets", ["a"], np.zeros(9), {"train": np.arange(9)}, lambda i, n: np.zeros((9, 9))))
-        == settings
-    )
+    plan = resolved(size, 500)
+    assert (plan.augment == "crop") == (max(size) > 96)
+    assert resolved((9, 9), 9, **plan.values()) == plan
 
 
 def test_blocks_that_need_the_whole_image_drop_the_stem():
-    network = describe(resolved(B=5, C=3))
+    network = describe(resolved(B=5, C=3).values())
     assert (network.stem, network.widths) == (None, (64, 128, 256, 512, 512))
-    assert [resolved((300, 400), B=B).stem for B in (4, 5, 6)] == ["imagenet", "pool", "none"]
+    assert [resolved((300, 400), B=B).network["stem"] for B in (4, 5, 6)] == ["imagenet", "pool", "none"]
 
 
 def test_schedules():

@@ -1,7 +1,6 @@
 """Runs that survive."""
 
 import errno
-import json
 import shutil
 import signal
 from pathlib import Path
@@ -11,8 +10,9 @@ import numpy as np
 import pytest
 
 import keras_fractal as kf
-from keras_fractal.training.folder import locked
-from tests.helpers import CLASSES, ROOT, TINY, assert_same_weights, finish, flags, start, wait_for, write_shapes
+from keras_fractal.data.decoding import read_image
+from keras_fractal.runs.folder import locked
+from tests.helpers import CLASSES, TINY, assert_same_weights, finish, flags, start, wait_for, write_shapes
 
 # Every source of randomness, and a checkpoint after each step.
 RANDOM = TINY | {"C": 3, "dropout": 0.2, "epochs": 4, "keep": "best", "checkpoint_minutes": 0, "export": False}
@@ -81,7 +81,7 @@ def test_a_run_folder_is_never_overwritten(trained, shapes, caplog):
     same = TINY | {"epochs": 6, "val_fraction": 0.2, "data": shutil.copytree(shapes, "moved")}
     assert kf.train("run", **same) == trained.metrics
     assert "already finished" in caplog.text
-    with pytest.raises(ValueError, match=r"C was 2, now 3; local_drop .*; seed was 0, now 1"):
+    with pytest.raises(ValueError, match="C was 2, now 3; seed was 0, now 1"):
         kf.train("run", **same | {"C": 3, "seed": 1})
     with locked(Path("run"), "config.json"), pytest.raises(ValueError, match="Another process"):
         kf.train("run", **same)
@@ -136,27 +136,12 @@ def test_callbacks_and_metrics_work_without_held_out_images(shapes):
     assert metrics["examples"] == 0
 
 
-def test_format_1_opens_resumes_and_serves():
-    shutil.copytree(ROOT / "tests/formats/1", "stored")
-    expected, run = json.loads(Path("stored/expected.json").read_bytes()), kf.Run("stored/run")
-    assert run.evaluate()["columns"] == run.metrics["columns"]
-    assert len(run.folder.read_history()) == 2
-    for saved_model in ("stored/export", run.export("export")):
-        (result,) = kf.Classifier.of_saved_model(saved_model).classify(["stored/digit.png"])
-        assert result == pytest.approx(expected, abs=1e-4)
-    run.folder.metrics.unlink()
-    assert kf.train("stored/run", export=False, **run.settings.given())["examples"] == 179
-    for again, stored in zip(kf.Run("stored/run").model.trainable_weights, run.model.trainable_weights, strict=True):
-        np.testing.assert_array_equal(again, stored)
-
-
-@pytest.mark.parametrize(
-    ("file", "opener"),
-    [("run/config.json", kf.Run), ("export/1/assets.extra/keras_fractal.json", kf.Classifier.of_saved_model)],
-)
-def test_a_newer_format_is_refused(file, opener):
-    shutil.copytree(ROOT / "tests/formats/1", "stored")
-    path = Path("stored", file)
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="written by a newer keras-fractal"):
-        opener(Path("stored", file.split("/")[0]))
+def test_a_run_keeps_each_held_out_image_with_its_label_and_probabilities(trained):
+    stored, again = np.load(trained.folder.test), trained.predict()
+    assert stored["identities"].tolist() == again.identities
+    assert [Path(path).parent.name for path in again.identities] == [CLASSES[label] for label in stored["labels"]]
+    images = np.stack([read_image(Path(path)) for path in again.identities])
+    for probabilities, model in zip(
+        stored["probabilities"][::2], (kf.fold(trained.model, 1), trained.model), strict=True
+    ):
+        np.testing.assert_allclose(probabilities, model(images), atol=1e-5)

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fractal as kf
+from keras_fractal.config import recipes
 from keras_fractal.data.dataset import Split
 from keras_fractal.training.trainer import Trainer
 from keras_fractal.tuning.oracles import make_oracle
@@ -53,7 +54,8 @@ def test_hyperband_gives_each_trial_a_whole_schedule(shapes, monkeypatch):
 
     def spy(self, callbacks):
         fit(self, callbacks)
-        ends.append((len(self.history), self.history[-1]["learning_rate"] * self.steps / self.settings.learning_rate))
+        history = self.progress.history
+        ends.append((len(history), history[-1]["learning_rate"] * self.steps / self.plan.learning_rate))
 
     monkeypatch.setattr(Trainer, "fit", spy)
     kf.tune("search", max_trials=5, data=shapes, **QUICK | {"epochs": 3})
@@ -84,7 +86,7 @@ def test_bayesian_search_goes_on_past_failures_and_rules_out_dear_candidates(sha
     assert {row["status"] for row in table("search")} == {"done", "out of memory", "diverged", "over the limit"}
 
 
-def test_a_killed_search_resumes_and_is_never_overwritten(shapes):
+def test_a_killed_search_resumes_and_is_never_overwritten(shapes, monkeypatch):
     arguments = QUICK | {"data": shapes, "tuner": "random", "max_trials": 3, "run_dir": "search"}
     process = start("-m", "keras_fractal", "tune", *flags(arguments))
     wait_for(Path("search/trials/trial_1/trial.json").exists, process)
@@ -93,8 +95,13 @@ def test_a_killed_search_resumes_and_is_never_overwritten(shapes):
     finished = Path("search/trials/trial_0/trial.json").read_bytes()
     assert [row["status"] for row in kf.tune(**arguments)] == ["done"] * 3
     assert Path("search/trials/trial_0/trial.json").read_bytes() == finished
-    with pytest.raises(ValueError, match=r"epochs was 1, now 2.*tuner was random, now bayesian"):
-        kf.tune(**arguments | {"epochs": 2, "tuner": "bayesian"})
+    with pytest.raises(ValueError, match=r"epochs was 1, now 2"):
+        kf.tune(**arguments | {"epochs": 2})
+    with pytest.raises(ValueError, match="tuner was random, now bayesian"):
+        kf.tune(**arguments | {"tuner": "bayesian"})
+    monkeypatch.setitem(recipes.LEARNING_RATES, "muon", 0.5)
+    assert len(kf.tune("search", max_trials=4)) == 4
+    assert table("search")[0]["learning_rate"] == "0.06"
 
 
 def test_a_chief_and_two_workers_share_a_search(shapes):
@@ -133,8 +140,8 @@ def test_the_space_follows_the_network_and_the_flags(shapes):
         axes(search=["C"], C=2)
     hp = keras_tuner.HyperParameters()
     hp.values = {"B": 4, "widths": 0.5, "dropout": 0.3}
-    settings = kf.HyperModel(data=shapes, ranges={"B": (1, 4)}).space.settings(hp)
-    assert (settings.widths, settings.dropout) == ((16, 32, 64, 128), (0, 0.1, 0.2, 0.3))
+    values = kf.HyperModel(data=shapes, ranges={"B": (1, 4)}).space.values(hp)
+    assert (values["widths"], values["dropout"]) == ((16, 32, 64, 128), (0, 0.1, 0.2, 0.3))
 
 
 def test_format_1_resumes():
@@ -146,8 +153,14 @@ def test_format_1_resumes():
 
 def test_a_search_keeps_the_deepest_column_whatever_the_rate_and_the_columns():
     space, hp = kf.HyperModel(search=["C"]).space, keras_tuner.HyperParameters()
-    assert space.settings(hp).local_drop == (0.5, 0.5, 0)
+    assert space.plan(hp).network["local_drop"] == (0.5, 0.5, 0)
     hp.values["C"] = 4
-    assert space.settings(hp).local_drop == (0.5, 0.5, 0.5, 0)
+    assert space.plan(hp).network["local_drop"] == (0.5, 0.5, 0.5, 0)
     hp.values |= {"C": 2, "local_drop": 0.2}
-    assert space.settings(hp).local_drop == (0.2, 0)
+    assert space.plan(hp).network["local_drop"] == (0.2, 0)
+
+
+def test_a_trial_of_another_depth_is_the_papers_network_of_that_depth():
+    space, hp = kf.HyperModel(model="resnet").space, keras_tuner.HyperParameters()
+    hp.values["depth"] = 11
+    assert {"bottleneck": True, "shortcut": "B"}.items() <= space.plan(hp).network.items()

@@ -16,7 +16,8 @@ from PIL import Image
 
 import keras_fractal as kf
 from keras_fractal.data.sources import open_source
-from keras_fractal.training.devices import Devices
+from keras_fractal.models.precision import policy_name
+from keras_fractal.training.start import open_devices
 from tools.benchmark import twins
 from tools.benchmark.inference import shifted
 from tools.benchmark.race import Contestant, Flags, noise, race
@@ -123,4 +124,4 @@ def trial(given: Flags) -> None:
 
 
 def _policy(given: Flags) -> str:
-    return Devices.open(kf.Settings(precision=given.precision)).policy
+    return policy_name(open_devices(kf.Settings()).dtype(given.precision))

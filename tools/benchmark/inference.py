@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import keras_fractal as kf
-from keras_fractal.training.devices import Devices
+from keras_fractal.models.precision import policy_name
+from keras_fractal.training.start import open_devices
 from tools.benchmark import twins
 from tools.benchmark.race import Contestant, Flags, noise, race
 
@@ -34,11 +35,11 @@ def through_signature(loaded: Any, signature: str, batches: list[tf.Tensor]) -> 
 
 def predict(given: Flags) -> None:
     """ResNet-50 through `Model.predict`, and ours as a SavedModel too."""
-    devices = Devices.open(kf.Settings(precision=given.precision))
-    keras.config.set_dtype_policy(devices.policy)
+    dtype = open_devices(kf.Settings()).dtype(given.precision)
+    keras.config.set_dtype_policy(policy_name(dtype))
     models = {"stock": shifted(keras.applications.ResNet50(weights=None)), "ours": shifted(kf.build("resnet50_v1"))}
     with tempfile.TemporaryDirectory() as folder:
-        loaded = tf.saved_model.load(str(kf.export(models["ours"], folder, precision=devices.dtype)))
+        loaded = tf.saved_model.load(str(kf.export(models["ours"], folder, precision=dtype)))
     for batch, count in ((1, 24), (32, 64)):
         images = noise(count, (224, 224, 3))
         contestants = {name: through_predict(model, images, batch) for name, model in models.items()}
@@ -65,12 +66,12 @@ def export(given: Flags) -> None:
 def anytime(given: Flags) -> None:
     """A trained run's signatures, on its test images."""
     run = kf.Run(given.run_dir or "")
-    split, labels = run.images()
+    split = run.images()
     batches = [tf.constant(batch) for batch in split.batches(100)]
     with tempfile.TemporaryDirectory() as folder:
         loaded = tf.saved_model.load(str(run.export(folder)))
     names = ("serving_default", "anytime")
     for name in names:
         answers = np.concatenate([loaded.signatures[name](images=batch)["class_id"] for batch in batches])
-        print(f"{name}: {np.mean(answers == labels):.2%} of {len(labels):,} {split.name} images")
+        print(f"{name}: {np.mean(answers == split.labels):.2%} of {len(split):,} {split.name} images")
     race("batch 100", {name: through_signature(loaded, name, batches[::4]) for name in names}, given.rounds)

@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 import keras_fractal as kf
+from keras_fractal.config import recipes
 from keras_fractal.data.sources import Source
 from keras_fractal.layers import Branch
-from keras_fractal.training import recipes
-from keras_fractal.training.devices import Devices
-from keras_fractal.training.network import build_model, load_dataset
+from keras_fractal.models.precision import policy_name
+from keras_fractal.training.origin import Origin
+from keras_fractal.training.start import load_dataset, open_devices
 from keras_fractal.training.trainer import Trainer
 from tools.benchmark import twins
 from tools.benchmark.race import Contestant, Flags, noise, peer, report, speeds
@@ -77,9 +78,9 @@ def make_trainer(images: np.ndarray, **settings: Any) -> Trainer:
     source = Source(
         "noise", [f"class {i}" for i in range(10)], indices % 10, {"train": indices}, lambda i, _: images[i]
     )
-    resolved = recipes.resolve(kf.Settings(**settings), source)
-    dataset = load_dataset(resolved, source)
-    return Trainer(build_model(resolved, dataset), resolved, dataset, Devices.open(resolved))
+    plan = recipes.resolve(settings | {"val_fraction": 0, "test_fraction": 0}, source)
+    dataset = load_dataset(plan, source, None)
+    return Trainer(Origin().build_model(plan, dataset), plan, dataset, open_devices(kf.Settings()))
 
 
 def through_train(trainer: Trainer) -> Contestant:
@@ -109,8 +110,8 @@ def live_multiply_adds(model: keras.Model) -> float:
 def training(title: str, work: Work, given: Flags) -> None:
     """The twin and our network through `fit`, `train`'s loop, and the peers."""
     precision = work.precision or given.precision
-    devices = Devices.open(kf.Settings(precision=precision))
-    keras.config.set_dtype_policy(devices.policy)
+    dtype = open_devices(kf.Settings()).dtype(precision)
+    keras.config.set_dtype_policy(policy_name(dtype))
     stock, ours = work.twin(), kf.build(work.model, input_shape=work.shape, seed=0, **work.arguments)
     keras.config.set_dtype_policy("float32")
     settings = {"recipe": "paper", "batch_size": work.batch, "learning_rate": 0.02, "precision": precision}
@@ -123,12 +124,12 @@ def training(title: str, work: Work, given: Flags) -> None:
         "our train": through_train(trainer),
         **{name: peer(command, work.steps[1]) for name, command in (entry.split("=", 1) for entry in given.peer or ())},
     }
-    found = speeds(contestants | {"limit": matrix_products(devices.dtype)}, given.rounds)
+    found = speeds(contestants | {"limit": matrix_products(dtype)}, given.rounds)
     limit = np.median(found.pop("limit")[1:])
     speed = report(f"{title}, batch {work.batch}", found)["our train"]
     # A multiply-add is two operations, and a step has three products for each: forward and two gradients.
     rate = 6 * live_multiply_adds(trainer.model) * speed
-    print(f"  {devices.policy}: {rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of the matrix products' {limit / 1e9:.0f}")
+    print(f"  {dtype}: {rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of the matrix products' {limit / 1e9:.0f}")
 
 
 def pipeline(given: Flags) -> None:

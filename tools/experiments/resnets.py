@@ -30,9 +30,9 @@ def _by_depth(lab: Lab) -> Iterator[tuple[str, kf.Run]]:
 
 
 def _batch(run: kf.Run, size: int) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = run.images(split="validation")
-    chosen = np.random.default_rng(0).permutation(len(labels))[:size]
-    return np.stack([images[i] for i in chosen]).astype("float32"), labels[chosen]
+    images = run.images(split="validation")
+    chosen = np.random.default_rng(0).permutation(len(images))[:size]
+    return np.stack([images[i] for i in chosen]).astype("float32"), images.labels[chosen]
 
 
 def degradation(lab: Lab) -> Data:

@@ -8,25 +8,28 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fractal.config.settings import Settings
 from keras_fractal.data.dataset import Split
 from keras_fractal.data.sources import Source, open_source
 from keras_fractal.data.splitting import divide
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.exporting import cascade
+from keras_fractal.evaluation.cascade import Outcomes
+from keras_fractal.evaluation.predictions import Predictions, Scorer
+from keras_fractal.evaluation.scores import score
 from keras_fractal.exporting.manifest import Manifest
-from keras_fractal.exporting.publish import publish
-from keras_fractal.exporting.scoring import Scorer, accuracies
-from keras_fractal.files import StrPath
-from keras_fractal.training.folder import RunFolder
-from keras_fractal.training.settings import Settings
+from keras_fractal.files import StrPath, reading
+from keras_fractal.runs.folder import RunFolder
+
+REMAKE = "Put back a copy, or delete metrics.json and run `train` with this `run_dir` to write it again."
 
 
 class Run:
     """Opens the run folder `run_dir`.
 
     Attributes:
-        settings: Every setting, resolved.
+        plan: What the run did.
+        settings: The same, with an attribute for each flag.
         class_names: The label of each class.
         view: How images are brought to the model's shape.
     """
@@ -34,19 +37,21 @@ class Run:
     def __init__(self, run_dir: StrPath) -> None:
         self.folder = RunFolder(Path(run_dir).expanduser())
         self.config = self.folder.read_config()
-        self.settings = Settings(**self.config["settings"])
-        self.class_names: list[str] = self.config["class_names"]
-        self.view = View(tuple(self.config["input_shape"]), self.settings.crop or 1.0)
+        self.plan, self.class_names = self.config.plan, self.config.class_names
+        self.settings = Settings(**self.plan.values())
+        self.view = View(tuple(self.config.input_shape), self.plan.crop)
 
     @functools.cached_property
     def model(self) -> keras.Model:
         """The trained model, in float32."""
-        return self.folder.load_model()
+        with reading(self._finished(self.folder.model), REMAKE):
+            return keras.saving.load_model(self.folder.model, compile=False)
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`."""
-        return json.loads(self.folder.metrics.read_bytes())
+        with reading(self._finished(self.folder.metrics), REMAKE):
+            return json.loads(self.folder.metrics.read_bytes())
 
     def export(
         self,
@@ -56,7 +61,9 @@ class Run:
         tolerance: float = 0.005,
     ) -> Path:
         """Exports the model as `keras_fractal.export` does, with the run's classes and validation results."""
-        outcomes, samples = self._validation
+        from keras_fractal.exporting.publish import publish
+
+        outcomes, samples = self.validation
         manifest = Manifest(self.class_names, self.view, precision, column)
         return publish(
             self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
@@ -73,12 +80,16 @@ class Run:
             tolerance: The accuracy that the cascade may lose.
         """
         check_range("tolerance", tolerance, 0.0, 1)
-        scorer, (images, labels) = Scorer(self.model), self.images(data, split)
-        outcomes = scorer.outcomes(images.batches(scorer.batch_size), labels)
-        return {"split": images.name, **self.report(outcomes, tolerance), "skipped": images.skipped}
+        images = self.images(data, split)
+        scores = score(Scorer(self.model).predict(images), self.validation[0], tolerance)
+        return {"split": images.name, **scores, "skipped": images.skipped}
 
-    def images(self, data: StrPath | None = None, split: str | None = None) -> tuple[Split, np.ndarray]:
-        """What `evaluate` scores: the images as the model sees them, and the model's number for each one's class."""
+    def predict(self, data: StrPath | None = None, split: str | None = None) -> Predictions:
+        """Each network's probabilities for each of the images that `evaluate` scores."""
+        return Scorer(self.model).predict(self.images(data, split))
+
+    def images(self, data: StrPath | None = None, split: str | None = None) -> Split:
+        """The images that `evaluate` scores, as the model sees them and with the model's numbers as labels."""
         source = self._open(data)
         split = split or next(name for name in ("test", "validation", "all", "train") if name in source.splits)
         check_choice("split", split, source.splits)
@@ -90,40 +101,28 @@ class Run:
                 f"Name the folders after its classes: {_some(self.class_names)}."
             )
         images = Split(source, split, self.view.of_array)
-        return images, np.array([numbers.get(name, -1) for name in source.class_names])[images.labels]
-
-    def report(self, outcomes: cascade.Outcomes, tolerance: float = 0.005) -> dict[str, Any]:
-        """Accuracies and costs. Cascades are chosen on the validation images, and only scored on `outcomes`."""
-
-        def scored(choice: cascade.Cascade) -> dict[str, Any]:
-            correct, multiply_adds = choice.simulate(outcomes)
-            return {"accuracy": float(correct.mean()), "multiply_adds": round(multiply_adds), **vars(choice)}
-
-        *columns, full = outcomes.multiply_adds.tolist()
-        report = accuracies(outcomes.correct)
-        report |= {"multiply_adds": full, "column_multiply_adds": dict(zip(report["columns"], columns, strict=True))}
-        if columns and (validation := self._validation[0]):
-            curve = [scored(choice) for choice, _ in validation.frontier]
-            report["anytime"] = scored(cascade.fit(validation, tolerance)) | {"tolerance": tolerance, "curve": curve}
-        return report
+        images.labels = np.array([numbers.get(name, -1) for name in source.class_names])[images.labels]
+        return images
 
     @functools.cached_property
-    def _validation(self) -> tuple[cascade.Outcomes | None, np.ndarray | None]:
+    def validation(self) -> tuple[Outcomes | None, np.ndarray | None]:
+        """How each network did on the validation images, and a few of those images."""
         if not self.folder.validation.is_file():
             return None, None
-        with np.load(self.folder.validation) as stored:
-            return cascade.Outcomes(stored["confidence"], stored["correct"], stored["multiply_adds"]), stored["samples"]
+        with reading(self.folder.validation, REMAKE), np.load(self.folder.validation) as stored:
+            return Outcomes(stored["confidence"], stored["correct"], stored["multiply_adds"]), stored["samples"]
+
+    def _finished(self, path: Path) -> Path:
+        if not path.is_file():
+            raise UsageError(f"The run in {path.parent} has not finished. Run its `train` command again to resume it.")
+        return path
 
     def _open(self, data: StrPath | None) -> Source:
-        settings = self.settings
-        source = open_source(
-            str(data or settings.data),
-            settings.archives,
-            "train" if data and str(data) != settings.data else settings.train_split,
-        )
-        if source.fingerprint() == self.config["data_fingerprint"]:
-            return divide(source, settings.val_fraction or 0, settings.test_fraction or 0, settings.train_examples)
-        if source.name == settings.data and not {"test", "validation"} & set(source.splits):
+        plan, name = self.plan, str(data or self.plan.data)
+        source = open_source(name, plan.archives, plan.train_split if name == plan.data else "train")
+        if source.fingerprint() == self.config.data_fingerprint:
+            return divide(source, plan.val_fraction, plan.test_fraction, plan.train_examples)
+        if source.name == plan.data and not {"test", "validation"} & set(source.splits):
             raise UsageError(
                 f"{source.name} has changed since training, so its held-out images can no longer be told from the "
                 "others. Pass a folder of images that the model has not seen as `data`."

@@ -1,0 +1,101 @@
+"""Every setting of a run, declared once. Flags, `config.json` and tuning follow from these fields."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from keras_fractal.fields import Checked, setting
+
+Numbers = float | tuple[Any, ...]
+"""One number, or several in a row."""
+Values = dict[str, Any]
+"""Settings by the names of their flags. One that is open is absent."""
+
+_decided = functools.partial(setting, default=dataclasses.MISSING)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(Checked):
+    """What a run does, with nothing left open. A run stores its plan, and no later default changes it.
+
+    Attributes:
+        model: The first argument of `build`.
+        network: Every argument of that model's family; see `Network`.
+    """
+
+    model: str
+    network: Mapping[str, Any]
+    weights: str = _decided("Start from `imagenet`, a timm .safetensors file, or an earlier run or its model.keras.")
+
+    data: str = _decided("A folder of images, a tensorflow-datasets name, or `digits` (the default).", free=True)
+    archives: str = _decided("A folder with the archives that tensorflow-datasets would download.", free=True)
+    train_split: str = _decided("The tensorflow-datasets split to train on, such as train+extra. Default: train.")
+    val_fraction: float = _decided(
+        "Share held out if there is no validation split. Default: 0.1, at most 5,000 images.", range=(0.0, 0.5)
+    )
+    test_fraction: float = _decided("The same for the test, if there are no splits.", range=(0.0, 0.4))
+    train_examples: int = _decided("Train on about this many images, by class shares. Default: 0, all.", range=(0,))
+    image_size: tuple[Any, ...] = _decided("The model's input: a side, or height,width.")
+    crop: float = _decided("Share of each side that is kept when an image is resized outside training.", range=(0.1, 1))
+    augment: str = _decided(
+        "Shifts padded with the mean or by reflection, or random resized crops.",
+        choices=("none", "shift", "reflect", "crop"),
+    )
+    shift: int = _decided("The largest shift, in pixels.", range=(0, 256))
+    min_area: float = _decided("The smallest share of an image that a random crop covers.", range=(0.01, 1))
+    mirror: bool = _decided("Mirror images. By default off for digits, letters and left/right classes.")
+
+    recipe: str = _decided("Short and strong (the default), or as published.", choices=("fast", "paper"))
+    epochs: int = _decided("Passes over the training images.", range=(1,))
+    batch_size: int = _decided("Images in a step, over all devices.", range=(2, 2**16))
+    optimizer: str = _decided("The update rule.", choices=("muon", "sgd", "adam"))
+    learning_rate: float = _decided("The peak learning rate.", range=(0.0,))
+    schedule: str = _decided("How the rate falls.", choices=("linear", "halving", "quarters", "thirds"))
+    warmup_steps: int = _decided("Steps before the peak rate.", range=(0,))
+    weight_decay: float = _decided("L2 decay, added to the gradient.", range=(0.0, 1))
+    label_smoothing: float = _decided("Share of each label that is spread over all classes.", range=(0.0, 0.9))
+    keep: str = _decided("The epoch that becomes the model. Default: the last.", choices=("last", "best"))
+    seed: int = _decided("Seed of the weights, the data order and every random mask. Default: 0.", range=(0, 2**31 - 1))
+    draws: str = _decided(
+        "What samples drop-path. Default: NumPy, alike on all backends.", choices=("numpy", "backend")
+    )
+
+    precision: str = _decided(
+        "The default, `auto`, takes 16 bits where the hardware gains from them.",
+        choices=("auto", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"),
+        free=True,
+    )
+    steps_per_call: int = _decided("Steps between returns to Python. Default: 1.", range=(1, 1000), free=True)
+    checkpoint_minutes: float = _decided(
+        "Time between checkpoints within an epoch. Default: 5.", range=(0.0,), free=True
+    )
+
+    def values(self) -> Values:
+        """The plan as flags, which is also how it is stored."""
+        values = {"model": self.model, **self.network, **vars(self)}
+        del values["network"]
+        return values
+
+    def differences(self, given: Values) -> dict[str, str]:
+        """Describes each of the `given` settings that would make this another run. Locations and devices do not."""
+        mine = self.values()
+        free = {field.name for field in dataclasses.fields(self) if field.metadata.get("free")}
+        return {
+            name: f"{name} was {_shown(mine.get(name, ''))}, now {_shown(value)}"
+            for name, value in given.items()
+            if name not in free and not _same(mine.get(name), value)
+        }
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Equality, where one number stands for a row of them: `--dropout=0` is `--dropout=0,0,0`."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, tuple):
+        return all(_same(entry, other) for entry in one)
+    return _same(other, one) if isinstance(other, tuple) else one == other
+
+
+def _shown(value: Any) -> Any:
+    return "none" if value == "" else value

@@ -1,0 +1,126 @@
+"""The recipes: they fill in the settings that the user left open, from the data."""
+
+import math
+from typing import Any
+
+from keras_fractal.config.network import describe, make_plan, model_name
+from keras_fractal.config.plan import Plan, Values
+from keras_fractal.config.settings import Settings
+from keras_fractal.data import splitting
+from keras_fractal.data.dataset import typical_size
+from keras_fractal.data.sources import Source, open_source
+from keras_fractal.errors import UsageError
+from keras_fractal.models.fractal import Fractal
+from keras_fractal.models.parts import STEMS
+
+DEFAULTS: Values = {"data": "digits", "archives": "", "train_split": "train", "train_examples": 0, "weights": ""}
+DEFAULTS |= {"recipe": "fast", "keep": "last", "seed": 0, "draws": "numpy"}
+DEFAULTS |= {"precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
+# Images of one size up to this side are used as they are. Others count as photographs.
+MAX_NATIVE_SIDE = 96
+LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3}
+
+
+def open_data(values: Values) -> tuple[Values, Source]:
+    """Lists and divides the data, and fills in how."""
+    values = DEFAULTS | values
+    source = open_source(values["data"], values["archives"], values["train_split"])
+    fraction = splitting.default_fraction(source)
+    values = _fill(values, val_fraction=fraction, test_fraction=fraction) | {"data": source.name}
+    return values, splitting.divide(source, values["val_fraction"], values["test_fraction"], values["train_examples"])
+
+
+def resolve(values: Values, source: Source) -> Plan:
+    """Fills in every open setting, for data from `open_data`. The result does not depend on the hardware."""
+    values = _images(_fill(DEFAULTS | values, model=model_name(values)), source)
+    if values["model"] == "fractal" and not values["weights"]:
+        values = _size_network(values)
+    recipe = _paper if values["recipe"] == "paper" else _fast
+    plan = make_plan(recipe(values, len(source.splits["train"])))
+    if plan.keep == "best" and "validation" not in source.splits:
+        raise UsageError("`keep` can be `best` only with validation images. Raise `val_fraction`.")
+    return plan
+
+
+def _fill(values: Values, **defaults: Any) -> Values:
+    return defaults | values
+
+
+def _images(values: Values, source: Source) -> Values:
+    height, width, uniform = typical_size(source)
+    small = uniform and max(height, width) <= MAX_NATIVE_SIDE
+    paper = values["recipe"] == "paper"
+    default: Any = (height, width)
+    if describe(values).imagenet and (values["weights"] or paper or not small):
+        # Pretrained filters expect objects of some size, so tiny images are enlarged.
+        default = 128 if small and not paper else 224
+    elif not small:
+        default = min(max(min(height, width), 8), 32 if paper or values["model"] != "fractal" else 64)
+    size = Settings(image_size=values.get("image_size", default)).size
+    native = small and max(size) <= max(height, width)
+    values = _fill(values, augment=("shift" if paper else "reflect") if native else "crop") | {"image_size": size}
+    return _fill(
+        values,
+        shift=4 if paper else max(1, round(min(size) / 16)),
+        min_area=0.08 if paper else 0.6 if small else 0.35,
+        crop=0.875 if paper and not small else 1.0,
+        mirror=values["augment"] != "none" and source.survives_mirroring(),
+    )
+
+
+def _size_network(values: Values) -> Values:
+    side = min(values["image_size"])
+    if isinstance(values.get("widths"), tuple):
+        values = _fill(values, B=len(values["widths"]))
+    if values["recipe"] == "paper":
+        return _fill(values, B=min(Fractal.B, (side - 1).bit_length()))
+    # The stem brings the map to about 16x16, unless the user's blocks need it larger.
+    stem = None if side <= 16 else "pool" if side <= 48 else "imagenet"
+    while stem and (math.ceil(side / STEMS[stem]) - 1).bit_length() < values.get("B", 0):
+        stem = "pool" if stem == "imagenet" else None
+    values = _fill(values, stem=stem or "none")
+    map_side = math.ceil(side / STEMS.get(values["stem"], 1))
+    values = _fill(values, B=min(max((map_side - 1).bit_length() - 1, 1), 5), dropout=0.0, initializer="dirac")
+    if shallow := values.get("C", Fractal.C) - 1:
+        # A short run is over before the deepest column catches up, unless it takes part in most steps.
+        values = _fill(values, local_drop=(0.5,) * shallow + (0.0,), global_drop=0.3)
+    describe(values).check(values["image_size"])
+    first = 32 if side <= 16 else 64
+    return _fill(values, widths=tuple(min(first << block, 512) for block in range(values["B"])))
+
+
+def _fast(values: Values, count: int) -> Values:
+    batch = 2 ** int(math.log2(2 * math.sqrt(count)))
+    if values["weights"]:
+        epochs = min(max(round(10 * (500 / count) ** 0.4), 3), 20)
+        values = _fill(values, optimizer="adam", epochs=epochs, batch_size=min(max(batch, 16), 64, count))
+    else:
+        epochs = max(round(14 * (45_000 / count) ** 0.25), 8)
+        values = _fill(values, optimizer="muon", epochs=epochs, batch_size=min(max(batch, 32), 256, count))
+    steps, optimizer = values["epochs"] * math.ceil(count / values["batch_size"]), values["optimizer"]
+    return _fill(
+        values,
+        learning_rate=LEARNING_RATES[optimizer],
+        schedule="linear",
+        warmup_steps=round(steps * (0.02 if optimizer == "muon" else 0.15)),
+        weight_decay=5e-4 if optimizer == "sgd" else 0.0,
+        label_smoothing=0.1,
+    )
+
+
+def _paper(values: Values, count: int) -> Values:
+    network = describe(values)
+    values = _fill(values, optimizer="sgd", label_smoothing=0.0)
+    if values["optimizer"] != "sgd":
+        values = _fill(values, learning_rate=LEARNING_RATES[values["optimizer"]])
+    if network.imagenet:
+        values = _fill(values, epochs=90, batch_size=256, schedule="thirds")
+    elif isinstance(network, Fractal):
+        # A folder's name is an absolute path, so only the tensorflow-datasets set starts like this.
+        epochs = 20 if values["data"].startswith("svhn_cropped") else 400
+        values = _fill(values, epochs=epochs, batch_size=100, learning_rate=0.02, schedule="halving", weight_decay=0.0)
+    else:
+        # The paper counts 64,000 steps of 128 images.
+        epochs, warmup = round(64_000 / math.ceil(count / 128)), 400 if network.depth >= 110 else 0
+        values = _fill(values, epochs=epochs, batch_size=128, schedule="quarters", warmup_steps=warmup)
+    return _fill(values, learning_rate=0.1, warmup_steps=0, weight_decay=1e-4)

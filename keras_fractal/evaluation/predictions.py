@@ -1,0 +1,101 @@
+"""What the full network and each column say of each labelled image."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fractal.data.dataset import Split
+from keras_fractal.data.view import batch_for
+from keras_fractal.evaluation.cascade import Outcomes
+from keras_fractal.files import replacing
+from keras_fractal.layers.chain import infer_layers
+from keras_fractal.layers.kernels import Tensor
+from keras_fractal.models.columns import column_numbers, with_column
+from keras_fractal.models.compiling import compiled
+from keras_fractal.models.cost import cost
+from keras_fractal.models.folding import fold, frozen
+
+
+def confidence(probabilities: Tensor) -> Tensor:
+    """One minus the ratio of the two best classes. It tells hard images better than the best one alone."""
+    best, _ = ops.top_k(probabilities, min(probabilities.shape[-1], 2))
+    return 1 - best[..., -1] / best[..., 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """Every network's answer for every image. The networks are the columns from 1, and then the full one.
+
+    Attributes:
+        identities: Each image's file, or its place in a set without files.
+        labels: The number of each image's true class.
+        probabilities: `[networks, images, classes]`.
+        multiply_adds: What one image costs in each network.
+    """
+
+    identities: Sequence[str]
+    labels: np.ndarray
+    probabilities: np.ndarray
+    multiply_adds: np.ndarray
+
+    @property
+    def correct(self) -> np.ndarray:
+        """`[networks, images]`, whether the best class is the true one."""
+        return self.probabilities.argmax(2) == self.labels
+
+    @functools.cached_property
+    def outcomes(self) -> Outcomes:
+        """The part that a cascade depends on."""
+        return Outcomes(np.asarray(confidence(self.probabilities)), self.correct, self.multiply_adds)
+
+    def save(self, path: Path, **others: Any) -> None:
+        """Writes an .npz archive with the fields and those of `outcomes`."""
+        with replacing(path) as partial:
+            np.savez_compressed(partial, **dataclasses.asdict(self) | dataclasses.asdict(self.outcomes) | others)
+
+
+class Scorer:
+    """Runs every network of a model, folded and in float32, as an export does.
+
+    Args:
+        model: A classifier from `build`.
+        compiler: Makes a function of the model fast, and may spread it over devices.
+        replicas: The number of those devices.
+        live: For a model in training: runs its own layers, in their precision and with their weights of the moment.
+    """
+
+    def __init__(
+        self, model: keras.Model, compiler: Callable = compiled, replicas: int = 1, live: bool = False
+    ) -> None:
+        columns: list[int | None] = [*column_numbers(model), None]
+        self.multiply_adds = np.array([cost(model, column).multiply_adds for column in columns])
+        self.batch_size = batch_for(model.input_shape[1:]) * replicas
+        networks: list[Callable]
+        if live:
+            networks = [functools.partial(with_column, model, column=column, run=infer_layers) for column in columns]
+        else:
+            networks = [frozen(fold(model, column)) for column in columns]
+
+        def forward(images: Tensor) -> Tensor:
+            return ops.stack([network(ops.cast(images, "float32")) for network in networks], 1)
+
+        self._forward = compiler(model, forward)
+
+    def probabilities(self, batches: Iterable[np.ndarray]) -> np.ndarray:
+        """`[networks, images, classes]`. A short batch is padded, so that one shape is compiled."""
+        results = []
+        for images in batches:
+            padded = np.pad(images, [(0, self.batch_size - len(images)), *[(0, 0)] * 3])
+            results.append(np.asarray(self._forward(padded))[: len(images)])
+        return np.concatenate(results).swapaxes(0, 1)
+
+    def predict(self, split: Split) -> Predictions:
+        """The answers for the images of a split."""
+        probabilities = self.probabilities(split.batches(self.batch_size))
+        return Predictions(split.identities, split.labels, probabilities, self.multiply_adds)

@@ -1,0 +1,22 @@
+"""Compiles a function of a model on either backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+def compiled(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function` of a batch as a graph, which reads the weights that `model` has at each call."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.function(function, autograph=False)
+    import jax
+
+    @jax.jit
+    def pure(values: list[Any], batch: Any) -> Any:
+        with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
+            return function(batch)
+
+    return lambda batch: pure([weight.value for weight in model.weights], batch)

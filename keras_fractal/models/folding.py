@@ -1,0 +1,90 @@
+"""The network for inference: stock Keras layers, with batch norm folded in and nothing left of training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers as stock
+
+from keras_fractal.layers import BatchNorm, Chain, ResidualUnit
+from keras_fractal.layers.chain import Layers, with_norms
+from keras_fractal.models.columns import check_column, replay, statistics_of, stock_twin
+from keras_fractal.models.parts import classifier_of, normalizer_of
+
+COPIED: Any = (stock.Conv2D, stock.ReLU, stock.Rescaling, stock.ZeroPadding2D, stock.MaxPooling2D)
+COPIED += (stock.GlobalAveragePooling2D, stock.Dense, stock.Activation)
+
+
+def fold(model: keras.Model, column: int | None = None, dtype: str = "float32") -> keras.Model:
+    """Copies the full network or one column into a plain model from pixels to float32 probabilities.
+
+    Args:
+        model: A model from `build` or `extract_column`.
+        column: The column, or `None` for the full network.
+        dtype: The precision of the convolutions and of their weights.
+
+    Example:
+        >>> from keras_fractal import build
+        >>> fold(build("fractal", B=2, C=3, widths=(8, 8)), column=1).count_params()
+        898
+    """
+    if column is not None:
+        check_column(model, column)
+    source, classifier = statistics_of(model, column), classifier_of(model)
+    exact = [normalizer_of(model), classifier, model.layers[-1]]
+
+    def read(variable: keras.Variable) -> np.ndarray:
+        return source(variable).numpy()
+
+    def run(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
+        for layer, norm in with_norms(_pool_last(layers)):
+            if norm:
+                factor, shift = map(np.asarray, norm.affine(read))
+                x = (twin := stock_twin(layer, use_bias=True, dtype=dtype))(x)
+                twin.set_weights([read(layer.kernel) * factor, shift])
+            elif isinstance(layer, BatchNorm):
+                factor, shift = map(np.asarray, layer.affine(read))
+                x = stock.Rescaling(factor.tolist(), shift.tolist(), dtype=dtype)(x)
+            elif isinstance(layer, (Chain, ResidualUnit)):
+                x = layer.connect(x, run)
+            elif isinstance(layer, COPIED):
+                x = (twin := stock_twin(layer, dtype="float32" if layer in exact else dtype))(x)
+                twin.set_weights([read(weight) for weight in layer.weights])
+            elif not isinstance(layer, (stock.Dropout, stock.Identity)):
+                x = _borrow(layer, read, dtype)(x)
+        return x
+
+    images = keras.Input(model.input_shape[1:], name="images")
+    outputs = replay(model, images, run, column)
+    if classifier and model.layers[-1].activation is keras.activations.linear:
+        outputs = stock.Softmax(dtype="float32")(outputs)
+    return keras.Model(images, outputs, name=f"{model.name}_folded")
+
+
+def frozen(folded: keras.Model) -> Callable[[Any], Any]:
+    """`folded` as a function of pixels of any type. In a graph its weights are constants, which oneDNN fuses."""
+    constants = list(zip(folded.weights, folded.get_weights(), strict=True))
+
+    def run(images: Any) -> Any:
+        with keras.StatelessScope(constants):
+            return folded(keras.ops.cast(images, "float32"))
+
+    return run
+
+
+def _pool_last(layers: Layers) -> list[keras.layers.Layer]:
+    """Moves max-pooling behind the rising functions that follow it, which then fuse with the convolution."""
+    order = list(layers)
+    for i, following in enumerate(order[1:]):
+        rises = isinstance(following, stock.ReLU) or (isinstance(following, BatchNorm) and following.rises())
+        if rises and isinstance(order[i], stock.MaxPooling2D):
+            order[i : i + 2] = following, order[i]
+    return order
+
+
+def _borrow(layer: keras.layers.Layer, read: Any, dtype: str) -> keras.layers.Layer:
+    """A caller's own layer need have no config to copy it by, so it is called as it is, with today's weights."""
+    weights = [read(variable) for variable in layer.trainable_variables]
+    state = [read(variable) for variable in layer.non_trainable_variables]
+    return stock.Lambda(lambda x: keras.ops.cast(layer.stateless_call(weights, state, x)[0], dtype), dtype=dtype)

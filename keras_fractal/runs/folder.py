@@ -1,0 +1,68 @@
+"""The files of a run folder."""
+
+import contextlib
+import csv
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from keras_fractal.errors import UsageError
+from keras_fractal.files import reading
+from keras_fractal.runs.formats import Config
+
+
+@contextlib.contextmanager
+def locked(folder: Path, marker: str) -> Iterator[None]:
+    """Takes a folder that is new, empty, or ours by its `marker` file, for this process alone."""
+    if (
+        folder.exists()
+        and not (folder / marker).is_file()
+        and any(not entry.name.startswith(".") for entry in folder.iterdir())
+    ):
+        raise UsageError(f"{folder} holds other files, which are left alone. Pass a new or empty `run_dir`.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UsageError(f"Another process is working in {folder}. Wait for it, or pass another `run_dir`.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """Where each file of a run lies. `metrics.json` is written last, and marks the run as finished."""
+
+    path: Path
+
+    config = property(lambda self: self.path / "config.json")
+    history = property(lambda self: self.path / "history.csv")
+    metrics = property(lambda self: self.path / "metrics.json")
+    model = property(lambda self: self.path / "model.keras")
+    validation = property(lambda self: self.path / "validation.npz")
+    test = property(lambda self: self.path / "test.npz")
+    curves = property(lambda self: self.path / "curves.png")
+    logs = property(lambda self: self.path / "tensorboard")
+    checkpoint = property(lambda self: self.path / "checkpoints" / "latest.npz")
+
+    def read_config(self) -> Config:
+        """The content of `config.json`, in today's format."""
+        if not self.config.is_file():
+            raise UsageError(f"{self.path} is not a run folder: it has no config.json from `train`.")
+        with reading(self.config, "Put back a copy, or pass a folder that `train` made."):
+            return Config.from_json(json.loads(self.config.read_bytes()), self.path)
+
+    def read_history(self) -> list[dict[str, float]]:
+        """The rows of `history.csv`."""
+        self.read_config()
+        if not self.history.is_file():
+            raise UsageError(f"The run in {self.path} has not finished an epoch yet.")
+        with reading(self.history), self.history.open(newline="") as file:
+            names, first, *others = csv.reader(file)
+            return [dict(zip(names, (float(cell or "nan") for cell in row), strict=True)) for row in (first, *others)]

@@ -1,0 +1,60 @@
+"""How runs and searches store their plan and their data, and how format 1 did."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self
+
+from keras_fractal.config.network import make_plan
+from keras_fractal.config.plan import Plan, Values
+from keras_fractal.errors import UsageError, check_format
+
+FORMAT_VERSION = 2
+# What format 1 did where it stored null or nothing. It left a network's arguments to `build`.
+FORMAT_1: Values = {"weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What makes a run or a search the one that it is."""
+
+    plan: Plan
+    data_fingerprint: str
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields, as config.json and search.json hold them."""
+        others = {name: value for name, value in vars(self).items() if name != "plan"}
+        return {"format_version": FORMAT_VERSION, "settings": self.plan.values(), **others}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], folder: object) -> Self:
+        """Reads what any release wrote in `folder`."""
+        check_format(folder, content["format_version"], FORMAT_VERSION)
+        values = content["settings"]
+        if content["format_version"] == 1:
+            values = FORMAT_1 | {name: value for name, value in values.items() if value is not None}
+        return cls(make_plan(values), *(content[field.name] for field in dataclasses.fields(cls)[1:]))
+
+    def check_data(self, other: "Identity", what: str) -> None:
+        """Refuses other data, in a message that starts with `what`."""
+        if self.data_fingerprint != other.data_fingerprint:
+            then, now = self.plan.data, other.plan.data
+            refuse(what, [f"the data in {then} has changed" if then == now else f"data was {then}, now {now}"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Identity):
+    """The content of config.json. It is enough to build the run's model again."""
+
+    class_names: list[str]
+    input_shape: list[int]
+    mean: list[float]
+    std: list[float]
+    examples: dict[str, int]
+    skipped: list[str]
+    versions: dict[str, str]
+
+
+def refuse(what: str, differences: Iterable[str], mend: str = "") -> None:
+    """Raises if there are `differences` from something stored."""
+    if listed := "; ".join(differences):
+        raise UsageError(f"{what}: {listed}.\n{mend or 'Repeat its command to resume it, or pass a new `run_dir`.'}")

@@ -1,0 +1,72 @@
+"""The end of a run: the final scores, the model, and the files that mark it as finished."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_fractal.evaluation.predictions import Predictions, Scorer
+from keras_fractal.evaluation.scores import accuracies, score
+from keras_fractal.files import replacing, write_json
+from keras_fractal.models.precision import policy_name, set_precision
+from keras_fractal.plots.curves import plot_curves
+from keras_fractal.runs.folder import RunFolder
+from keras_fractal.runs.run import Run
+from keras_fractal.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# Validation images that a run keeps, on which each export is compared with the model.
+SAMPLES = 8
+
+
+def score_held_out(trainer: Trainer) -> dict[str, Predictions]:
+    """Finishes the model and scores each held-out split. The last is scored as an export computes."""
+    logger.info("Recomputing the batch-norm statistics, and scoring.")
+    trainer.finish()
+    splits = [trainer.dataset.held_out[name] for name in ("validation", "test") if name in trainer.dataset.held_out]
+    predictions = {split.name: trainer.scorer.predict(split) for split in splits[:-1]}
+    set_precision(trainer.model, "float32")
+    scorer = Scorer(trainer.model, trainer.devices.compile, trainer.devices.replicas)
+    return predictions | {split.name: scorer.predict(split) for split in splits[-1:]}
+
+
+def close_run(
+    trainer: Trainer, folder: RunFolder, predictions: dict[str, Predictions], export_dir: Path | None
+) -> bytes:
+    """Saves the results, exports if there is an `export_dir`, and returns the content of `metrics.json`."""
+    if split := trainer.dataset.held_out.get("validation"):
+        samples = np.stack([split[i] for i in np.linspace(0, len(split) - 1, SAMPLES).astype(int)])
+        predictions["validation"].save(folder.validation, samples=samples)
+    if "test" in predictions:
+        predictions["test"].save(folder.test)
+    with replacing(folder.model) as partial:
+        trainer.model.save(partial)
+    if trainer.progress.history:
+        plot_curves({folder.path.resolve().name: trainer.progress.history}, folder.curves)
+    metrics = _metrics(trainer, predictions) | {"run_dir": str(folder.path)}
+    if export_dir:
+        run = Run(folder.path)
+        run.model = trainer.model
+        metrics["saved_model"] = str(run.export(export_dir))
+    write_json(folder.metrics, metrics)
+    return folder.metrics.read_bytes()
+
+
+def _metrics(trainer: Trainer, predictions: dict[str, Predictions]) -> dict[str, Any]:
+    metrics: dict[str, Any] = {"split": None, "examples": 0, "accuracy": None, "columns": {}}
+    validation = predictions.get("validation")
+    if predictions:
+        split = list(predictions)[-1]
+        metrics = {"split": split, **score(predictions[split], validation.outcomes if validation else None)}
+        metrics.get("anytime", {}).pop("curve", None)
+    if validation and (best := trainer.best):
+        metrics |= {"validation": accuracies(validation)}
+        metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}
+    devices, progress, precision = trainer.devices, trainer.progress, policy_name(trainer.dtype)
+    return metrics | {
+        "train_seconds": round(progress.seconds, 2),
+        "images_per_second": round(progress.step * trainer.batches.size / progress.seconds, 1),
+        "devices": {"count": devices.replicas, "kind": devices.kind, "xla": devices.xla, "precision": precision},
+    }

@@ -1,0 +1,85 @@
+"""What a training step minimises, on any backend."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fractal.config.plan import Plan
+from keras_fractal.layers.chain import seed_states
+from keras_fractal.layers.drop_path import Path, draw
+from keras_fractal.layers.kernels import Tensor
+from keras_fractal.models.columns import sampler_of
+
+# No layer draws more often than this in one step.
+DRAWS_PER_STEP = 64
+
+
+class Batch(NamedTuple):
+    """One replica's part of a step: its examples, and what `Objective.chances` gives."""
+
+    images: Tensor
+    labels: Tensor
+    seeds: Tensor
+    draws: list[Tensor]
+
+
+class Objective:
+    """The loss as a pure function of the weights, which each backend differentiates in its own way.
+
+    Attributes:
+        weights: The variables that the optimizer moves.
+        statistics: The other weights, which the forward pass updates.
+    """
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        self.plan, self.sampler = plan, sampler_of(model)
+        self.network = keras.Model(model.inputs[0], model.layers[-1].input)
+        self.weights, self.statistics = model.trainable_weights, model.non_trainable_weights
+        self._generators = seed_states(model)
+        places = {id(variable): i for i, variable in enumerate(model.non_trainable_variables)}
+        self._streams = np.array([2 * plan.seed + (places[id(state)] << 12) for state in self._generators], "int64")
+        # Replicas take one sub-network together, and each has dropout masks of its own.
+        shared = self.sampler.seed_generator.state if self.sampler else None
+        self._own = np.array([state is not shared for state in self._generators], "int64")
+
+    def chances(self, step: int, replica: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The state of each random generator, and drop-path's numbers. A resumed run thus draws as it would have."""
+        streams = self._streams + self._own * (replica << 25)
+        # XLA and JAX keep only 32 bits of each half of a seed.
+        seeds = np.stack([streams, np.full_like(streams, step * DRAWS_PER_STEP)], 1) % (2**31 - 1)
+        rng = np.random.default_rng([self.plan.seed, 2, step])
+        return seeds.astype("int32"), draw(self.sampler.units, rng) if self.sampler else []
+
+    def __call__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Any]:
+        """This replica's share of the mean loss; and its logits and the new statistics."""
+        variables = [*self.weights, *self.statistics, *self._generators]
+        values = [*weights, *statistics, *(batch.seeds[i] for i in range(len(self._generators)))]
+        path = self.sampler.sample(batch.draws) if self.sampler and self.plan.draws == "numpy" else None
+        with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+            logits = self.logits(batch.images, path)
+        targets = ops.one_hot(batch.labels, logits.shape[-1], dtype="float32")
+        targets = targets * (1 - self.plan.label_smoothing) + self.plan.label_smoothing / logits.shape[-1]
+        loss = -ops.sum(targets * ops.log_softmax(logits)) / self.plan.batch_size
+        return loss, (logits, [scope.get_current_value(variable) for variable in self.statistics])
+
+    def logits(self, images: Tensor, path: Path | None) -> Tensor:
+        """The training pass through a sub-network from the sampler, or else through one that the model draws."""
+        with self.sampler.choosing(path) if self.sampler and path else contextlib.nullcontext():
+            return ops.cast(self.network(ops.cast(images, "float32"), training=True), "float32")
+
+    def decay(self, gradients: Sequence[Tensor], weights: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+        """Adds `scale` times the gradient of the L2 term, which the reported loss leaves out."""
+        if not self.plan.weight_decay:
+            return list(gradients)
+        decayed = []
+        for gradient, weight in zip(gradients, weights, strict=True):
+            rate = scale * self.plan.weight_decay
+            if self.plan.optimizer != "sgd":
+                # Muon and Adam normalise, and would blow a dead branch's decay up to a full step.
+                rate *= ops.cast(ops.any(gradient != 0), "float32")
+            decayed.append(gradient + rate * weight)
+        return decayed

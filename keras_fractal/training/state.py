@@ -1,0 +1,96 @@
+"""A training's state as an .npz archive of named arrays."""
+
+import collections
+import dataclasses
+import io
+import json
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from keras_fractal.errors import check_format
+from keras_fractal.runs.formats import FORMAT_VERSION
+
+
+@dataclasses.dataclass
+class Progress:
+    """The state that is in no variable.
+
+    Attributes:
+        step: The number of steps taken.
+        seconds: The time spent on them, with validation.
+        history: A row for each finished epoch.
+        loss_sum: The sum of the losses of this epoch's steps.
+        correct: The number of this epoch's images that were classified right.
+    """
+
+    step: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    loss_sum: float = 0.0
+    correct: int = 0
+
+
+class State:
+    """Names the variables of a training, and saves and restores them with its `progress` and `best_weights`.
+
+    A weight is `weight/<layer>/<name>`, and each of its optimizer's slots `optimizer/<layer>/<name>/<slot>`.
+    """
+
+    def __init__(
+        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, metrics: Sequence[keras.metrics.Metric]
+    ) -> None:
+        self.progress = Progress()
+        self.best_weights: list[np.ndarray] = []
+        weights = _numbered([(f"{layer.name}/{w.name}", w) for layer in model.layers for w in layer.weights])
+        # Keras names a slot after the path of its weight, which differs from one process to the next.
+        owners = {weight.path.replace("/", "_"): name for name, weight in weights.items()}
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        slots = []
+        for variable in inner.variables:
+            path, _, kind = variable.name.rpartition("_")
+            slots.append((f"{owners[path]}/{kind}" if path in owners else variable.name, variable))
+        self.groups = {"weight": weights, "optimizer": _numbered(slots)}
+        if inner is not optimizer:
+            self.groups["loss_scale"] = {"steps": optimizer.step_counter, "scale": optimizer.dynamic_scale}
+        for metric in metrics:
+            self.groups[f"metric_{metric.name}"] = _numbered([(v.name, v) for v in metric.variables])
+
+    def save(self) -> bytes:
+        """The archive."""
+        arrays = {f"{group}/{name}": v.numpy() for group, named in self.groups.items() for name, v in named.items()}
+        arrays |= {f"best/{name}": best for name, best in zip(self.groups["weight"], self.best_weights, strict=False)}
+        progress = json.dumps({"format_version": FORMAT_VERSION, **vars(self.progress)})
+        np.savez(archive := io.BytesIO(), progress=progress, **arrays)
+        return archive.getvalue()
+
+    def restore(self, saved: bytes) -> None:
+        """Goes back to an archive, which may come from other devices, another precision or another backend."""
+        with np.load(io.BytesIO(saved)) as archive:
+            progress = json.loads(str(archive["progress"]))
+            version = progress.pop("format_version", 1)
+            check_format("The checkpoint", version, FORMAT_VERSION)
+            if version == 1:
+                progress |= {"loss_sum": float(archive["metric_loss/0"]), "correct": int(archive["metric_accuracy/0"])}
+
+            def keys(group: str, names: Sequence[str]) -> list[str]:
+                # Format 1 numbered the same variables in the same order.
+                return [f"{group}/{i if version == 1 else name}" for i, name in enumerate(names)]
+
+            for group, named in self.groups.items():
+                for key, variable in zip(keys(group, list(named)), named.values(), strict=True):
+                    if key in archive or group in ("weight", "optimizer"):
+                        variable.assign(archive[key])
+            self.best_weights = [archive[key] for key in keys("best", list(self.groups["weight"])) if key in archive]
+        self.progress = Progress(**progress)
+
+
+def _numbered(pairs: list[tuple[str, keras.Variable]]) -> dict[str, keras.Variable]:
+    """Makes the names unique: a layer's second `kernel` is `kernel_2`."""
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for name, variable in pairs:
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = variable
+    return named

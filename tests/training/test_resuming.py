@@ -1,0 +1,70 @@
+"""A stored plan fills in what a command leaves open."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_fractal as kf
+from keras_fractal.config import recipes
+from keras_fractal.training import optimizers
+from tests.helpers import assert_same_weights
+
+SMALL = {"widths": (4,), "C": 1, "epochs": 2, "precision": "float32", "export": False}
+
+
+def stopped(run_dir, **settings):
+    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        kf.train(run_dir, callbacks=[stop], **settings)
+
+
+def test_new_defaults_spelled_defaults_and_renamed_data_change_nothing(shapes, monkeypatch):
+    kf.train("alone", data=shapes, seed=3, **SMALL)
+    stopped("run", data=shutil.copytree(shapes, "photos"), seed=3, **SMALL)
+    Path("photos").rename("mnist")
+    monkeypatch.setitem(recipes.LEARNING_RATES, "muon", 0.5)
+    with pytest.raises(ValueError, match=r"no longer in .*photos"):
+        kf.train("run")
+    kf.train(
+        "run", data="mnist", export=False, pool="before_join", dropout=(0,), image_size=12, widths=4, recipe="fast"
+    )
+    run, alone = kf.Run("run"), kf.Run("alone")
+    assert_same_weights(run.model, alone.model)
+    assert run.plan.values() == alone.plan.values() | {"data": str(Path("mnist").resolve())}
+
+
+@pytest.mark.parametrize("weights", ["parent", "moved"])
+def test_a_fine_tuning_resumes_after_its_parent_has_moved(trained, shapes, weights):
+    shutil.copytree(trained.folder.path, "parent")
+    stopped("run", data=shapes, weights="parent", epochs=1, export=False)
+    shutil.copytree("parent", "moved")
+    with pytest.raises(ValueError, match="weights was parent, now moved"):
+        kf.train("run", data=shapes, weights="moved")
+    shutil.rmtree("parent")
+    assert kf.train("run", data=shapes, weights=weights, epochs=1, export=False)["accuracy"] > 0.9
+
+
+def test_more_epochs_in_a_new_folder_carry_on_with_the_optimizer(shapes):
+    # At a constant rate, two epochs and then one more are three epochs.
+    settings = SMALL | {"data": shapes, "schedule": "quarters", "warmup_steps": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(optimizers.DROPS, "quarters", [9])
+        kf.train("short", **settings)
+        kf.train("long", **settings | {"epochs": 3})
+        with pytest.raises(ValueError, match="--weights=short --epochs=3"):
+            kf.train("short", **settings | {"epochs": 3})
+        kf.train("longer", weights="short", epochs=3, export=False)
+    long, longer = kf.Run("long"), kf.Run("longer")
+    assert_same_weights(long.model, longer.model)
+    assert (longer.plan.optimizer, longer.folder.read_history()) == ("muon", long.folder.read_history())
+
+
+def test_a_checkpoint_names_each_weight_and_its_slots(trained):
+    arrays = np.load(trained.folder.checkpoint)
+    for name in ("block1_column2_row1/kernel", "block1_column1_row2/gamma", "logits/bias"):
+        assert arrays[f"weight/{name}"].shape == arrays[f"optimizer/{name}/momentum"].shape
+    np.testing.assert_array_equal(arrays["weight/logits/kernel"], trained.model.get_layer("logits").kernel)
