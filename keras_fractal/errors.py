@@ -3,7 +3,7 @@
 import difflib
 import errno
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 
@@ -40,6 +40,11 @@ def check_format(folder: object, stored: int, known: int) -> None:
 def is_disk_full(error: BaseException) -> bool:
     """Whether `error` says that a write found no room."""
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def some(names: Sequence[str], most: int = 10) -> str:
+    """The first of a user's `names`, quoted for a message."""
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
 
 
 def hint(word: str, choices: Collection[str]) -> str:

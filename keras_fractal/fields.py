@@ -1,6 +1,7 @@
 """Dataclass fields that carry their help and their rules. Settings and flags are declared with them."""
 
 import dataclasses
+import os
 from typing import Any
 
 from keras_fractal.errors import UsageError, check_choice, check_range
@@ -10,7 +11,8 @@ def setting(about: str, default: Any = None, **rules: Any) -> Any:
     """A field with its help.
 
     `rules` may hold `choices`, a `range`, `required`, and `free` if a run may resume with another
-    value. A flag may also `repeat`, or have a value for when it is `bare`.
+    value. A flag may have a value for when it is `bare`, and may `repeat`: "anew" if the command
+    line then replaces a flag file's values.
     """
     return dataclasses.field(default=default, metadata={"help": about, **rules})
 
@@ -21,8 +23,8 @@ class Checked:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = _tuples(getattr(self, field.name))
-            object.__setattr__(self, field.name, value.__fspath__() if hasattr(value, "__fspath__") else value)
+            value = _plain(getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
             if field.metadata.get("required") and not value:
                 raise UsageError(f"--{field.name} is required. {field.metadata['help']}")
             if value is not None and "choices" in field.metadata:
@@ -42,5 +44,8 @@ def left_open(kind: type) -> type:
     return dataclasses.make_dataclass(f"Open{kind.__name__}", fields, bases=(Checked,), frozen=True)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+def _plain(value: Any) -> Any:
+    """Lists as tuples, and paths as text."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fractal.data.decoding import UnreadableImage, read_image
-from keras_fractal.data.folder import find_images
+from keras_fractal.data.decoding import UnreadableImage
 from keras_fractal.data.prefetch import THREADS, prefetch
+from keras_fractal.data.trees import find_images
 from keras_fractal.data.view import View, batch_for
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.exporting.manifest import Manifest, find_version, load_saved_model
@@ -91,7 +91,7 @@ class Classifier:
         try:
             if os.path.isdir(path):
                 return path, "no images in this folder"
-            return path, self.view.of_array(read_image(Path(path)))
+            return path, self.view.read(Path(path))
         except UnreadableImage as error:
             return path, str(error)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["$a$, b", "café", "猫"]
@@ -47,6 +47,30 @@ def pixels(*shape, seed=0):
 def photo(height=30, width=40, seed=0):
     """A smooth picture that no turn or flip maps onto itself."""
     return Image.fromarray(pixels(3, 4, 3, seed=seed)).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def scene(seed):
+    """A picture with detail at several scales, as a photograph has."""
+    layers = [
+        Image.fromarray(pixels(n, n, 3, seed=[seed, n])).resize((64, 64), Image.Resampling.BICUBIC) for n in (3, 6, 16)
+    ]
+    return Image.fromarray(np.average(layers, 0, (3, 2, 1)).astype("uint8"))
+
+
+def arrow(angle, rng):
+    """An arrow of any size, colour and place, on noise. At the angle 0 it points to the right."""
+    image = Image.fromarray(rng.integers(0, 90, (48, 48, 3), "uint8"))
+    outline = np.array([-1 - 0.2j, 0.2 - 0.2j, 0.2 - 0.6j, 1, 0.2 + 0.6j, 0.2 + 0.2j, -1 + 0.2j])
+    turn = np.exp(-1j * np.radians(angle + rng.uniform(-12, 12)))
+    points = outline * turn * rng.uniform(9, 15) + complex(*rng.uniform(15, 33, 2))
+    ImageDraw.Draw(image).polygon([(point.real, point.imag) for point in points], tuple(rng.integers(130, 256, 3)))
+    return image
+
+
+def save(image, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return path
 
 
 def encode(image, kind, **options):

@@ -1,10 +1,12 @@
 """Image files of every kind, each with the pixels that a viewer shows."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
-from PIL import Image
+import pillow_heif
+from PIL import Image, PngImagePlugin
 
 from tests.helpers import encode, photo
 
@@ -28,6 +30,38 @@ def png(width, height, depth, colour, rows=b""):
     }
     parts = [struct.pack(">I", len(v)) + k + v + struct.pack(">I", zlib.crc32(k + v)) for k, v in chunks.items()]
     return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
+
+
+def tiff(pixels, photometric):
+    """An uncompressed 16-bit TIFF."""
+    height, width, channels = np.atleast_3d(pixels).shape
+    tags = {256: width, 257: height, 258: 16, 259: 1, 262: photometric, 273: 8, 277: channels, 279: pixels.size * 2}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + pixels.size * 2) + pixels.astype("<u2").tobytes()
+    return start + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def heic(image, **options):
+    pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=-1, chroma=444, **options)
+    return file.getvalue()
+
+
+def profile(curve):
+    """An RGB profile with this curve, whose red and blue are sRGB's blue and red."""
+    colours = {b"bXYZ": (0.43607, 0.22249, 0.01392), b"gXYZ": (0.38515, 0.71687, 0.09708)}
+    colours |= {b"rXYZ": (0.14307, 0.06061, 0.71410), b"wtpt": (0.9642, 1, 0.8249)}
+    tags = {name: b"XYZ \0\0\0\0" + fixed(*values) for name, values in colours.items()}
+    tags |= dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), curve)
+    table, body = struct.pack(">I", len(tags)), b""
+    for name, content in tags.items():
+        table += name + struct.pack(">II", 132 + 12 * len(tags) + len(body), len(content))
+        body += content + bytes(-len(content) % 4)
+    header = struct.pack(">I", 128 + len(table + body)) + bytes(4) + b"\4\0\0\0mntrRGB XYZ " + bytes(12) + b"acsp"
+    return (header.ljust(68, b"\0") + fixed(0.9642, 1, 0.8249)).ljust(128, b"\0") + table + body
+
+
+def fixed(*values):
+    return struct.pack(f">{len(values)}i", *(round(value * 2**16) for value in values))
 
 
 def samples():
@@ -77,6 +111,35 @@ def samples():
             stored = scene.transpose(STORED[orientation]) if orientation > 1 else scene
             files[f"{kind} orientation {orientation}"] = encode(stored, kind, exif=exif, **best.get(kind, {})), scene
     files["JPEG damaged EXIF"] = encode(scene, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff", **best["JPEG"]), scene
+    for name, options in {"": {}, " progressive": {"progressive": True}}.items():
+        files[f"JPEG{name} without its end"] = encode(scene, "JPEG", **options, **best["JPEG"])[:-2], scene
+    turned, xmp = scene.transpose(STORED[6]), b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    for kind in ("JPEG", "WEBP"):
+        files[f"{kind} XMP"] = encode(turned, kind, xmp=xmp, **best[kind]), scene
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<tiff:Orientation>6</tiff:Orientation>")
+    files["PNG XMP"] = encode(turned, "PNG", pnginfo=text), scene
+    files["TIFF XMP"] = encode(turned, "TIFF", tiffinfo={700: xmp}), scene
+    (exif := Image.Exif())[0x0112] = 6
+    files["TIFF grey orientation 6"] = encode(turned.convert("L"), "TIFF", exif=exif), grey
+    files["TIFF WhiteIsZero"] = tiff(65535 - np.asarray(grey, "uint16") * 257, 0), grey
+    files["TIFF 16-bit colour"] = tiff(rgb.astype("uint16") * 257, 2), scene
+    files["HEIC lossy"] = heic(scene), scene
+    files["HEIC lossy orientation 6"] = heic(turned, exif=exif.tobytes()), scene
+    files["AVIF lossy"] = encode(scene, "AVIF", quality=100, subsampling="4:4:4"), scene
+    files["AVIF lossy orientation 6"] = encode(turned, "AVIF", quality=100, subsampling="4:4:4", exif=exif), scene
+
+    light = (rgb[..., ::-1] / 255) ** 2
+    shown = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+    curves = {
+        "JPEG": b"para" + bytes(4) + b"\0\3\0\0" + fixed(2, 1, 0, 0, 0),
+        "PNG": b"curv" + struct.pack(">IIH", 0, 1, 512),
+        "WEBP": b"curv" + struct.pack(">II", 0, 1024) + (np.linspace(0, 1, 1024) ** 2 * 65535).astype(">u2").tobytes(),
+    }
+    for kind, curve in curves.items():
+        content = encode(scene, kind, icc_profile=profile(curve), **best.get(kind, {}))
+        files[f"{kind} profile"] = content, Image.fromarray(np.round(255 * shown).astype("uint8"))
+    files["HEIC lossy profile"] = heic(scene, icc_profile=profile(curves["JPEG"])), files["JPEG profile"][1]
+    files["PNG damaged profile"] = encode(scene, "PNG", icc_profile=profile(curves["PNG"])[:150]), scene
     return {name: (content, np.asarray(image.convert("RGB"))) for name, (content, image) in files.items()}
 
 

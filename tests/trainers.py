@@ -14,8 +14,8 @@ from tests.helpers import TINY
 def make_trainer(data, frozen=False, **settings):
     given = kf.Settings(data=data, **TINY | settings)
     devices = start.open_devices(given)
-    plan, source = start.new_plan(given.for_plan())
-    dataset = start.load_dataset(plan, source, None)
+    prepared = start.new_plan(given.for_plan())
+    plan, dataset = prepared.plan, prepared.load(None)
     with devices.scope():
         model = Origin().build_model(plan, dataset)
     for layer in model._flatten_layers():

@@ -6,8 +6,8 @@ Usage: python -m tools.sample_digits FOLDER
 import sys
 from pathlib import Path
 
-from keras_fractal.data.decoding import to_pillow
-from keras_fractal.data.sources import open_source
+from keras_fractal.data.decoding import read_image, to_pillow
+from keras_fractal.data.opening import open_source
 from keras_fractal.data.splitting import default_fraction, divide
 
 
@@ -17,7 +17,7 @@ def main(folder: Path) -> None:
     for label, index in {
         source.labels[i]: i for i in divide(source, 0, default_fraction(source)).splits["test"]
     }.items():
-        to_pillow(source.read(index, None)).save(folder / f"digit_{label}.png")
+        to_pillow(read_image(source.item(index))).save(folder / f"digit_{label}.png")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from keras_fractal.fields import Checked, setting
 @dataclasses.dataclass(frozen=True)
 class Flags(Checked):
     run_dir: str = setting("The run folder.", required=True)
-    data: str | None = setting("Other images than the run's own. Classes are matched by name.")
+    data: str | None = setting("Other images than the run's own. Classes are matched by name.", repeat=True)
     split: str | None = setting("Default: the first that exists.", choices=("test", "validation", "all", "train"))
     tolerance: float = setting("The accuracy that the anytime cascade may lose, as a fraction.", 0.005)
     plot: str | None = setting("Where to draw accuracy against cost. Default: anytime.png in the run folder.")

@@ -78,6 +78,8 @@ def parse(kind: type[Flags], arguments: list[str]) -> Flags:
     except UnicodeDecodeError as error:
         raise UsageError("A flag file is not UTF-8 text. Save it as UTF-8.") from error
     given = {name: value for name, value in values.flag_values_dict().items() if value is not None}
+    if isinstance(given.get("data"), list) and len(given["data"]) == 1:
+        given["data"] = given["data"][0]
     if rest and not hasattr(kind, "paths"):
         raise UsageError(f"Unexpected argument {rest[0]!r}. Write a flag as --name=value, with no spaces in a list.")
     return kind(**given, **({"paths": rest} if rest else {}))
@@ -86,9 +88,14 @@ def parse(kind: type[Flags], arguments: list[str]) -> Flags:
 def _prepare(kind: Any, values: flags.FlagValues, arguments: list[str]) -> list[str]:
     """Reads the flag files, and gives a flag that may stand bare its value."""
     bare = {f"--{field.name}": field.metadata["bare"] for field in dataclasses.fields(kind) if "bare" in field.metadata}
+    anew = {f"--{field.name}" for field in dataclasses.fields(kind) if field.metadata.get("repeat") == "anew"}
+    replaced = anew & {argument.partition("=")[0] for argument in arguments}
     prepared = []
     for argument in values.read_flags_from_files(arguments):
-        prepared += [argument] if argument in arguments else _from_line(argument)
+        if argument in arguments:
+            prepared.append(argument)
+        else:
+            prepared += [flag for flag in _from_line(argument) if flag.partition("=")[0] not in replaced]
     for i, following in enumerate([*prepared[1:], "--"][: len(prepared)]):
         if prepared[i] in bare and following.startswith("--"):
             prepared[i] += f"={bare[prepared[i]]}"

@@ -16,3 +16,10 @@ def print_scores(report: dict[str, Any]) -> None:
     print(f"{title:<28}{'accuracy':>9}{'multiply-adds':>16}")
     for name, accuracy, multiply_adds in rows:
         print(f"{name:<28}{accuracy:>9.2%}{multiply_adds:>16,}")
+    if clean := report.get("without_copies"):
+        rest = (
+            f"On the other {clean['examples']:,}, the full network gets {clean['accuracy']:.2%}."
+            if clean["examples"]
+            else "So this score says nothing of new images."
+        )
+        print(f"{report['copies']:,} of these images repeat a training image or its group. {rest}")

@@ -14,7 +14,7 @@ from keras_fractal.fields import setting
 class Flags(Settings):
     run_dir: str | None = setting("The run folder. Default: runs/<data>-<model>.")
     export_dir: str | None = setting("Where the SavedModel's versions go. Default: saved_models/<run name>.")
-    export: bool = setting("Export a SavedModel at the end; --noexport does not.", True)
+    export: bool | None = setting("Export a SavedModel at the end, as by default; --noexport does not.")
 
 
 def run(flags: Flags) -> None:

@@ -28,7 +28,15 @@ class Plan(Checked):
     network: Mapping[str, Any]
     weights: str = _decided("Start from `imagenet`, a timm .safetensors file, or an earlier run or its model.keras.")
 
-    data: str = _decided("A folder of images, a tensorflow-datasets name, or `digits` (the default).", free=True)
+    data: str | tuple[str, ...] = _decided(
+        "A folder of images, a CSV, a zip or a tar, a tensorflow-datasets name, or `digits` (the default). "
+        "Repeat it to merge several.",
+        free=True,
+        repeat="anew",
+    )
+    folders: str = _decided(
+        "`literal` takes the outer folders for classes, unless named train, val or test.", choices=("auto", "literal")
+    )
     archives: str = _decided("A folder with the archives that tensorflow-datasets would download.", free=True)
     train_split: str = _decided("The tensorflow-datasets split to train on, such as train+extra. Default: train.")
     val_fraction: float = _decided(
@@ -37,14 +45,18 @@ class Plan(Checked):
     test_fraction: float = _decided("The same for the test, if there are no splits.", range=(0.0, 0.4))
     train_examples: int = _decided("Train on about this many images, by class shares. Default: 0, all.", range=(0,))
     image_size: tuple[Any, ...] = _decided("The model's input: a side, or height,width.")
-    crop: float = _decided("Share of each side that is kept when an image is resized outside training.", range=(0.1, 1))
+    fit: str = _decided("What is resized to the input. Default: the whole image.", choices=("whole", "centre"))
+    crop: float = _decided("Share of each side of the centre that is kept outside training.", range=(0.1, 1))
     augment: str = _decided(
         "Shifts padded with the mean or by reflection, or random resized crops.",
         choices=("none", "shift", "reflect", "crop"),
     )
     shift: int = _decided("The largest shift, in pixels.", range=(0, 256))
     min_area: float = _decided("The smallest share of an image that a random crop covers.", range=(0.01, 1))
-    mirror: bool = _decided("Mirror images. By default off for digits, letters and left/right classes.")
+    mirror: bool = _decided("Mirror images. By default on, unless that turns one class into another.")
+    bits: int = _decided("How many bits the 16-bit images use. Default: as many as they need.", range=(8, 16))
+    background: int = _decided("The grey behind transparency. Default: white, unless shapes vanish.", range=(0, 255))
+    decoding: str = _decided("`plain` ignores colour profiles and XMP, as 0.1.0 did.", choices=("viewer", "plain"))
 
     recipe: str = _decided("Short and strong (the default), or as published.", choices=("fast", "paper"))
     epochs: int = _decided("Passes over the training images.", range=(1,))

@@ -6,40 +6,33 @@ from typing import Any
 from keras_fractal.config.network import describe, make_plan, model_name
 from keras_fractal.config.plan import Plan, Values
 from keras_fractal.config.settings import Settings
-from keras_fractal.data import splitting
-from keras_fractal.data.dataset import typical_size
-from keras_fractal.data.sources import Source, open_source
+from keras_fractal.data.images import typical_size
+from keras_fractal.data.sources import Source
+from keras_fractal.data.splitting import default_fraction
 from keras_fractal.errors import UsageError
 from keras_fractal.models.fractal import Fractal
 from keras_fractal.models.parts import STEMS
 
 DEFAULTS: Values = {"data": "digits", "archives": "", "train_split": "train", "train_examples": 0, "weights": ""}
+DEFAULTS |= {"folders": "auto", "decoding": "viewer", "bits": 16, "background": 255}
 DEFAULTS |= {"recipe": "fast", "keep": "last", "seed": 0, "draws": "numpy"}
 DEFAULTS |= {"precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
 # Images of one size up to this side are used as they are. Others count as photographs.
 MAX_NATIVE_SIDE = 96
+# Sets of tensorflow-datasets that are never mirrored.
+CHARACTER_SETS = ("svhn_cropped", "mnist", "emnist", "kmnist", "omniglot")
 LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3}
 
 
-def open_data(values: Values) -> tuple[Values, Source]:
-    """Lists and divides the data, and fills in how."""
-    values = DEFAULTS | values
-    source = open_source(values["data"], values["archives"], values["train_split"])
-    fraction = splitting.default_fraction(source)
-    values = _fill(values, val_fraction=fraction, test_fraction=fraction) | {"data": source.name}
-    return values, splitting.divide(source, values["val_fraction"], values["test_fraction"], values["train_examples"])
-
-
 def resolve(values: Values, source: Source) -> Plan:
-    """Fills in every open setting, for data from `open_data`. The result does not depend on the hardware."""
-    values = _images(_fill(DEFAULTS | values, model=model_name(values)), source)
+    """Fills in every open setting. The result does not depend on the hardware."""
+    fraction = default_fraction(source)
+    values = _fill(DEFAULTS | values, model=model_name(values), val_fraction=fraction, test_fraction=fraction)
+    values = _images(values, source)
     if values["model"] == "fractal" and not values["weights"]:
         values = _size_network(values)
     recipe = _paper if values["recipe"] == "paper" else _fast
-    plan = make_plan(recipe(values, len(source.splits["train"])))
-    if plan.keep == "best" and "validation" not in source.splits:
-        raise UsageError("`keep` can be `best` only with validation images. Raise `val_fraction`.")
-    return plan
+    return make_plan(recipe(values, max(len(source.training), 2)))
 
 
 def _fill(values: Values, **defaults: Any) -> Values:
@@ -50,12 +43,17 @@ def _images(values: Values, source: Source) -> Values:
     height, width, uniform = typical_size(source)
     small = uniform and max(height, width) <= MAX_NATIVE_SIDE
     paper = values["recipe"] == "paper"
+    values = _fill(values, fit="centre" if paper or "crop" in values else "whole")
+    if values["fit"] == "whole" and values.get("crop", 1) < 1:
+        raise UsageError("`crop` keeps a part of the centre, so it needs `fit` to be `centre`.")
+    aspect = height / width if values["fit"] == "whole" else 1
     default: Any = (height, width)
     if describe(values).imagenet and (values["weights"] or paper or not small):
         # Pretrained filters expect objects of some size, so tiny images are enlarged.
-        default = 128 if small and not paper else 224
+        default = _shaped(128 if small and not paper else 224, aspect, 32)
     elif not small:
-        default = min(max(min(height, width), 8), 32 if paper or values["model"] != "fractal" else 64)
+        side = math.sqrt(height * width) if values["fit"] == "whole" else min(height, width)
+        default = _shaped(min(side, 32 if paper or values["model"] != "fractal" else 64), aspect, 8)
     size = Settings(image_size=values.get("image_size", default)).size
     native = small and max(size) <= max(height, width)
     values = _fill(values, augment=("shift" if paper else "reflect") if native else "crop") | {"image_size": size}
@@ -64,8 +62,14 @@ def _images(values: Values, source: Source) -> Values:
         shift=4 if paper else max(1, round(min(size) / 16)),
         min_area=0.08 if paper else 0.6 if small else 0.35,
         crop=0.875 if paper and not small else 1.0,
-        mirror=values["augment"] != "none" and source.survives_mirroring(),
+        mirror=values["augment"] != "none" and not str(values["data"]).startswith(CHARACTER_SETS),
     )
+
+
+def _shaped(side: float, aspect: float, step: int) -> tuple[int, ...]:
+    """A height and a width in whole steps, with about the area of a square of that `side`."""
+    exact = side * math.sqrt(aspect), side / math.sqrt(aspect)
+    return tuple(min(max(round(length / step), 1) * step, 1024) for length in exact)
 
 
 def _size_network(values: Values) -> Values:
@@ -117,7 +121,7 @@ def _paper(values: Values, count: int) -> Values:
         values = _fill(values, epochs=90, batch_size=256, schedule="thirds")
     elif isinstance(network, Fractal):
         # A folder's name is an absolute path, so only the tensorflow-datasets set starts like this.
-        epochs = 20 if values["data"].startswith("svhn_cropped") else 400
+        epochs = 20 if str(values["data"]).startswith("svhn_cropped") else 400
         values = _fill(values, epochs=epochs, batch_size=100, learning_rate=0.02, schedule="halving", weight_decay=0.0)
     else:
         # The paper counts 64,000 steps of 128 images.

@@ -76,15 +76,18 @@ class Batches:
 
     def _crop(self, image: np.ndarray, area: float, aspect: float, y: float, x: float) -> np.ndarray:
         view, (height, width, _) = self.dataset.view, image.shape
-        ratio = view.shape[1] / view.shape[0]
+        ratio = width / height if view.whole else view.shape[1] / view.shape[0]
         if self.min_area < 1:
             ratio *= (4 / 3) ** (2 * aspect - 1)
             tall = math.sqrt(height * width * (self.min_area + area * (1 - self.min_area)) / ratio)
             tall = min(tall, height, width / ratio)
         else:
             tall, y, x = min(height, width / ratio) * view.crop, 0.5, 0.5
+        if view.whole:
+            # Half of the boxes touch a side, or a subject at the edge would hardly ever be seen.
+            y, x = (min(max(2 * place - 0.5, 0), 1) for place in (y, x))
         wide = min(tall * ratio, width)
-        top, left = y * (height - tall), x * (width - wide)
+        top, left = max(y * (height - tall), 0), x * (width - wide)
         box = (left, top, min(left + wide, width), min(top + tall, height))
         resized = to_pillow(image).resize((view.shape[1], view.shape[0]), Image.Resampling.BILINEAR, box)
         return np.atleast_3d(np.asarray(resized))

@@ -1,17 +1,16 @@
-"""The three sources of labelled images: a folder, tensorflow-datasets and the bundled digits."""
+"""`Source`, which every reader of labelled images returns."""
 
 import dataclasses
 import hashlib
+import itertools
 import os
-import re
+import unicodedata
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_fractal.data import folder, tfds_sets
-from keras_fractal.data.decoding import read_image
-from keras_fractal.errors import UsageError
+from keras_fractal.data.decoding import Item
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,82 +18,110 @@ class Source:
     """Labelled images, listed but not yet decoded.
 
     Attributes:
-        name: The absolute path of a folder, or the name of a dataset.
+        name: What opens it again: an absolute path or the name of a set, or several.
         class_names: What the labels stand for.
         labels: The label of every image.
         splits: The indices of the images in "train", "validation" and "test", or in "all".
-        read: Decodes the image with an index; see `read_image`.
-        paths: The file of every image, if it has one.
+        item: The image with an index.
+        identities: What tells a user which image is meant: its file, or its place in the set.
+        keys: For each image, a name that stays when the data moves or grows. A published set needs none.
+        stamp: Whatever else changes when the images do.
+        groups: For each image, a name that it shares with those that must not be split from it, or "".
+        left_out: A sentence for each part of the data that is not among the images.
+        copied: The held-out images that have a copy among the training images, once that is known.
     """
 
-    name: str
+    name: str | tuple[str, ...]
     class_names: list[str]
     labels: np.ndarray
     splits: dict[str, np.ndarray]
-    read: Callable[[int, int | None], np.ndarray]
-    paths: Sequence[str] = ()
+    item: Callable[[int], Item]
+    identities: Sequence[str]
+    keys: Sequence[str] = ()
+    stamp: bytes = b""
+    groups: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    copied: np.ndarray | None = None
 
-    def identity(self, index: int) -> str:
-        """What tells a user which image is meant: its file, or else its place in the set."""
-        return self.paths[index] if self.paths else f"{self.name}[{index}]"
+    @property
+    def training(self) -> np.ndarray:
+        """The indices of the images that the source does not itself hold out."""
+        return self.splits.get("train", self.splits.get("all", np.arange(0)))
 
     def fingerprint(self) -> str:
-        """Changes when an image is added, removed, renamed or changes in length, but not when the folder moves."""
-        digest = hashlib.sha256(repr(self.class_names).encode() + self.labels.astype("<i8").tobytes())
-        for path in self.paths:
-            size = os.path.getsize(path) if os.path.exists(path) else 0
-            digest.update(os.fsencode(f"{path.removeprefix(self.name)}\0{size}"))
-        return digest.hexdigest()
-
-    def survives_mirroring(self) -> bool:
-        """False for digits, letters and directions, as far as the names tell."""
-        glyphs = all((len(name) == 1 and name.isascii()) or name.isdigit() for name in self.class_names)
-        sided = any(re.search(r"(?<![a-z])(left|right)(?![a-z])", name.lower()) for name in self.class_names)
-        known = re.search(r"(?<!fashion[-_])mnist|svhn|digits|omniglot", Path(self.name).name.lower())
-        return not (glyphs or sided or known)
+        """Changes when an image is added, removed, renamed or changes in length, but not when the data moves."""
+        labels = self.labels.astype("<i8").tobytes()
+        return hashlib.sha256(repr(self.class_names).encode() + labels + self.stamp).hexdigest()
 
 
-def open_source(data: str, archives: str | None = None, train_split: str = "train") -> Source:
-    """Lists a folder, `digits` or a tensorflow-datasets set. A folder wins over a name.
+class Entry(NamedTuple):
+    """A file of a folder, an archive or a table. `key` is its path there, and `size` its length."""
 
-    Args:
-        data: The path or the name.
-        archives: A folder that holds the files which tensorflow-datasets would download.
-        train_split: What tensorflow-datasets is asked for as the training split.
-    """
-    path = Path(data).expanduser()
-    if data and path.is_dir():
-        return _folder(path.resolve())
-    if data == "digits":
-        return _digits()
-    if path.is_file():
-        raise UsageError(f"{data} is a file. `data` takes a folder with a subfolder for each class; unpack an archive.")
-    if not re.fullmatch(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?", data):
-        raise UsageError(f"The folder {data!r} does not exist.")
-    class_names, store, labels, splits = tfds_sets.read(data, archives, train_split)
-    return Source(data, class_names, labels, splits, lambda i, n: read_image(store[i], n))
+    split: str
+    label: str
+    key: str
+    identity: str
+    size: int
+    read: Callable[[], Item]
+    group: str = ""
 
 
-def _folder(root: Path) -> Source:
-    found = folder.scan(root)
-    class_names = sorted({name for classes in found.values() for name in classes})
-    if not class_names:
-        raise UsageError(f"{root} has no images in class folders. The layout is <folder>/<class>/<image>.")
-    number = {name: label for label, name in enumerate(class_names)}
-    paths: list[str] = []
-    labels, splits = [], {}
-    for split, classes in sorted(found.items()):
-        start = len(paths)
-        for name, files in sorted(classes.items()):
-            paths += files
-            labels += [number[name]] * len(files)
-        splits[split] = np.arange(start, len(paths))
-    return Source(str(root), class_names, np.array(labels), splits, lambda i, n: read_image(Path(paths[i]), n), paths)
+def from_entries(name: str, entries: Sequence[Entry], left_out: Sequence[str]) -> Source:
+    """The source of some files. Their order does not matter."""
+    entries = [entry._replace(label=_text(entry.label)) for entry in entries]
+    entries.sort(key=lambda entry: (entry.split, entry.label, entry.key.split("/")))
+    class_names = sorted({entry.label for entry in entries})
+    numbers = {label: number for number, label in enumerate(class_names)}
+    in_split = np.array([entry.split for entry in entries])
+    return Source(
+        name,
+        class_names,
+        np.array([numbers[entry.label] for entry in entries]),
+        {split: np.flatnonzero(in_split == split) for split in sorted(set(in_split.tolist()))},
+        lambda index: entries[index].read(),
+        [entry.identity for entry in entries],
+        [f"/{entry.key}" for entry in entries],
+        os.fsencode("".join(f"/{entry.key}\0{entry.size}{entry.group}" for entry in entries)),
+        [entry.group for entry in entries],
+        left_out,
+    )
 
 
-def _digits() -> Source:
-    from sklearn.datasets import load_digits
+def merge(name: str | tuple[str, ...], parts: Sequence[Source]) -> Source:
+    """Puts sources together, by class name. Beside splits, the images of a source without any are for training."""
+    class_names = sorted({label for part in parts for label in part.class_names})
+    if all(label.isdecimal() for label in class_names):
+        class_names.sort(key=int)
+    numbers = {label: number for number, label in enumerate(class_names)}
+    labels = [np.array([numbers[label] for label in part.class_names])[part.labels] for part in parts]
+    starts = np.cumsum([0, *map(len, labels)])
+    has_splits = any("all" not in part.splits for part in parts)
+    splits: dict[str, list[np.ndarray]] = {}
+    for part, start in zip(parts, starts, strict=False):
+        for split, indices in part.splits.items():
+            splits.setdefault("train" if split == "all" and has_splits else split, []).append(indices + start)
 
-    digits = load_digits()
-    images = np.round(digits.images[..., None] * 255 / 16).astype("uint8")
-    return Source("digits", list("0123456789"), digits.target, {"all": np.arange(len(images))}, lambda i, n: images[i])
+    def item(index: int) -> Item:
+        part = int(np.searchsorted(starts, index, "right")) - 1
+        return parts[part].item(index - starts[part])
+
+    def joined(lists: list[Sequence[str]]) -> list[str]:
+        return list(itertools.chain.from_iterable(lists))
+
+    return Source(
+        name,
+        class_names,
+        np.concatenate(labels),
+        {split: np.concatenate(indices) for split, indices in splits.items()},
+        item,
+        joined([part.identities for part in parts]),
+        joined([part.keys or part.identities for part in parts]),
+        repr([(part.fingerprint(), list(part.splits)) for part in parts]).encode(),
+        joined([part.groups or [""] * len(part.labels) for part in parts]),
+        joined([part.left_out for part in parts]),
+    )
+
+
+def _text(label: str) -> str:
+    # macOS stores accents apart from their letters, and other systems do not.
+    return unicodedata.normalize("NFC", os.fsencode(label).decode(errors="backslashreplace"))

@@ -25,6 +25,10 @@ class Store:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> bytes:
+        return self.read(index, index + 1)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Some records in a row, joined."""
         with self._lock:
-            self._file.seek(self._ends[index])
-            return self._file.read(self._ends[index + 1] - self._ends[index])
+            self._file.seek(self._ends[start])
+            return self._file.read(self._ends[stop] - self._ends[start])

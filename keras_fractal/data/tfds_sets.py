@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from keras_fractal.data.sources import Source
 from keras_fractal.data.store import Store
 from keras_fractal.errors import UsageError, hint, is_disk_full
 
 logger = logging.getLogger(__name__)
 
 
-def read(
-    name: str, archives: str | None, train_split: str
-) -> tuple[list[str], Store, np.ndarray, dict[str, np.ndarray]]:
-    """Returns the class names, the encoded images, their labels, and the indices of each split."""
+def read(name: str, archives: str, train_split: str) -> Source:
+    """The source of a set, whose encoded images are copied into a file on disk."""
     import tensorflow_datasets as tfds
 
     builder = _prepare(_find(name), archives)
@@ -39,7 +38,8 @@ def read(
                     labels.append(label)
         if len(store) > start:
             splits[split] = np.arange(start, len(store))
-    return builder.info.features["label"].names, store, np.array(labels), splits
+    identities = [f"{name}[{i}]" for i in range(len(store))]
+    return Source(name, builder.info.features["label"].names, np.array(labels), splits, store.__getitem__, identities)
 
 
 def _find(name: str) -> Any:
@@ -60,7 +60,7 @@ def _find(name: str) -> Any:
     return builder
 
 
-def _prepare(builder: Any, archives: str | None) -> Any:
+def _prepare(builder: Any, archives: str) -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.download import checksums, downloader
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_fractal.data.decoding import Decoder, Item
+
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -16,15 +18,23 @@ def batch_for(shape: tuple[int, ...]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """The centre of an image, resized. An image that has the model's size passes unchanged.
+    """An image or its centre, resized. An image that has the model's size passes unchanged.
 
     Attributes:
         shape: The model's height, width and channels.
         crop: The share of the largest central box of that aspect, along each side, that is kept.
+        whole: Stretches the whole image to the shape, in place of that box.
+        decoder: How files become pixels.
     """
 
     shape: tuple[int, ...]
     crop: float = 1.0
+    whole: bool = False
+    decoder: Decoder = Decoder()
+
+    def read(self, item: Item) -> np.ndarray:
+        """What the model sees of a file."""
+        return self.of_array(self.decoder.read(item))
 
     def of_tensor(self, images: Any) -> Any:
         """Maps uint8 `[N, height, width, 1 or 3]` to uint8 `[N, *shape]`, inside a graph."""
@@ -36,7 +46,7 @@ class View:
             ratio = tf.reduce_min(tf.cast(size, "float32") / target) * self.crop
             box = tf.clip_by_value(tf.cast(tf.round(ratio * target), "int32"), 1, size)
             top, left = tf.unstack((size - box) // 2)
-            centre = images[:, top : top + box[0], left : left + box[1]]
+            centre = images if self.whole else images[:, top : top + box[0], left : left + box[1]]
             return tf.saturate_cast(tf.round(tf.image.resize(centre, target, antialias=True)), "uint8")
 
         sized = tf.cond(tf.reduce_all(size == target), lambda: images, resize)
@@ -48,11 +58,13 @@ class View:
 
     def of_array(self, image: np.ndarray) -> np.ndarray:
         """The same for one image, without TensorFlow."""
-        size, target = np.array(image.shape[:2], "float32"), np.array(self.shape[:2], "float32")
+        if image.shape == self.shape:
+            return image
         if image.shape[:2] != self.shape[:2]:
+            size, target = np.array(image.shape[:2], "float32"), np.array(self.shape[:2], "float32")
             box = np.clip(np.round((size / target).min() * np.float32(self.crop) * target), 1, size).astype(int)
             top, left = (image.shape[:2] - box) // 2
-            planes = np.moveaxis(image[top : top + box[0], left : left + box[1]], 2, 0)
+            planes = np.moveaxis(image if self.whole else image[top : top + box[0], left : left + box[1]], 2, 0)
             image = np.round(np.stack([self._resize(plane) for plane in planes], 2))
         if (image.shape[2], self.shape[2]) == (3, 1):
             image = np.round((image * np.array(LUMA, "float32")).sum(2, keepdims=True))

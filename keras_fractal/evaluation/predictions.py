@@ -37,12 +37,14 @@ class Predictions:
         labels: The number of each image's true class.
         probabilities: `[networks, images, classes]`.
         multiply_adds: What one image costs in each network.
+        copied: Whether each image has a copy among the training images. Empty if that is not known.
     """
 
     identities: Sequence[str]
     labels: np.ndarray
     probabilities: np.ndarray
     multiply_adds: np.ndarray
+    copied: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def correct(self) -> np.ndarray:
@@ -98,4 +100,4 @@ class Scorer:
     def predict(self, split: Split) -> Predictions:
         """The answers for the images of a split."""
         probabilities = self.probabilities(split.batches(self.batch_size))
-        return Predictions(split.identities, split.labels, probabilities, self.multiply_adds)
+        return Predictions(split.identities, split.labels, probabilities, self.multiply_adds, split.copied)

@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from keras_fractal.data.decoding import Decoder
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_format
 from keras_fractal.evaluation.cascade import Cascade
 from keras_fractal.files import reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FORMAT_1_VIEW: dict[str, Any] = {"whole": False, "decoder": {"as_viewer": False}}
 MANIFEST = Path("assets.extra/keras_fractal.json")
 
 
@@ -45,7 +47,8 @@ class Manifest:
         with reading(folder / MANIFEST, "Export the run again."):
             content = json.loads((folder / MANIFEST).read_bytes())
             check_format(folder, content["format_version"], FORMAT_VERSION)
-            view, chosen = View(tuple(content["view"]["shape"]), content["view"]["crop"]), content["cascade"]
+            seen, chosen = FORMAT_1_VIEW | content["view"], content["cascade"]
+            view = View(tuple(seen["shape"]), seen["crop"], seen["whole"], Decoder(**seen["decoder"]))
             cascade = chosen and Cascade(tuple(chosen["stages"]), tuple(chosen["thresholds"]))
             return cls(content["class_names"], view, content["precision"], content["column"], cascade)
 

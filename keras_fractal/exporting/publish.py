@@ -35,7 +35,7 @@ def export(
     column: int | None = None,
     validation: tuple[np.ndarray, np.ndarray] | None = None,
     tolerance: float = 0.005,
-    crop: float = 1.0,
+    crop: float | None = None,
 ) -> Path:
     """Exports a classifier as the next version under `export_dir`, and returns that folder.
 
@@ -48,7 +48,7 @@ def export(
         validation: Images of the model's shape, 0 to 255, and their class numbers. A FractalNet
             then gets the `anytime` signature.
         tolerance: The accuracy that `anytime` may lose, as a fraction.
-        crop: The share of each side of an image that is kept when it is resized.
+        crop: Resizes this share of each side of an image's centre, and not the whole image.
     """
     shape, classes = tuple(model.input_shape[1:]), model.output_shape[-1]
     if None in shape or shape[2] not in (1, 3) or not classifier_of(model):
@@ -56,7 +56,7 @@ def export(
     names = [str(name) for name in (range(classes) if class_names is None else class_names)]
     if len(names) != classes:
         raise UsageError(f"`class_names` must name each of the {classes} classes. Received: {len(names)} names.")
-    check_range("crop", crop, 0.1, 1)
+    check_range("crop", 1.0 if crop is None else crop, 0.1, 1)
     outcomes = samples = None
     if validation is not None:
         images, labels = np.asarray(validation[0]), np.ravel(validation[1])
@@ -72,7 +72,7 @@ def export(
         found = scorer.probabilities(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)))
         outcomes = Predictions((), labels, found, scorer.multiply_adds).outcomes
         samples = images[:CHECK_IMAGES]
-    manifest = Manifest(names, View(shape, crop), precision, column)
+    manifest = Manifest(names, View(shape, crop or 1.0, whole=crop is None), precision, column)
     return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples)
 
 

@@ -1,5 +1,6 @@
 """The signatures of a SavedModel."""
 
+import functools
 from collections.abc import Callable
 
 import keras
@@ -41,7 +42,8 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
 
     def from_bytes(files: tf.Tensor) -> Outputs:
         spec = tf.TensorSpec(view.shape, "uint8")
-        images = tf.map_fn(lambda file: view.of_tensor(codecs.decode(file)[None])[0], files, fn_output_signature=spec)
+        decode = functools.partial(codecs.decode, decoder=view.decoder)
+        images = tf.map_fn(lambda file: view.of_tensor(decode(file)[None])[0], files, fn_output_signature=spec)
         return answer(networks[manifest.column](images))
 
     def from_pixels(function: Callable[[tf.Tensor], Outputs]) -> Callable[..., Outputs]:

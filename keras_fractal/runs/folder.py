@@ -14,15 +14,18 @@ from keras_fractal.files import reading
 from keras_fractal.runs.formats import Config
 
 
+def check_ours(folder: Path, marker: str) -> None:
+    """Refuses a folder unless it is new, empty, or ours by its `marker` file."""
+    if not folder.exists() or (folder / marker).is_file():
+        return
+    if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise UsageError(f"{folder} holds other files, which are left alone. Pass a new or empty `run_dir`.")
+
+
 @contextlib.contextmanager
 def locked(folder: Path, marker: str) -> Iterator[None]:
-    """Takes a folder that is new, empty, or ours by its `marker` file, for this process alone."""
-    if (
-        folder.exists()
-        and not (folder / marker).is_file()
-        and any(not entry.name.startswith(".") for entry in folder.iterdir())
-    ):
-        raise UsageError(f"{folder} holds other files, which are left alone. Pass a new or empty `run_dir`.")
+    """Takes a folder that passes `check_ours`, for this process alone."""
+    check_ours(folder, marker)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock", blocking=False)
     try:
@@ -47,6 +50,7 @@ class RunFolder:
     model = property(lambda self: self.path / "model.keras")
     validation = property(lambda self: self.path / "validation.npz")
     test = property(lambda self: self.path / "test.npz")
+    copies = property(lambda self: self.path / "copies.json")
     curves = property(lambda self: self.path / "curves.png")
     logs = property(lambda self: self.path / "tensorboard")
     checkpoint = property(lambda self: self.path / "checkpoints" / "latest.npz")

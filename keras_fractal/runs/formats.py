@@ -4,21 +4,37 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, Self
 
+from keras_fractal.config.data import Prepared
 from keras_fractal.config.network import make_plan
 from keras_fractal.config.plan import Plan, Values
+from keras_fractal.data import splitting
+from keras_fractal.data.sources import Source
 from keras_fractal.errors import UsageError, check_format
 
 FORMAT_VERSION = 2
 # What format 1 did where it stored null or nothing. It left a network's arguments to `build`.
 FORMAT_1: Values = {"weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
+FORMAT_1 |= {"folders": "literal", "fit": "centre", "decoding": "plain", "bits": 16, "background": 255}
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What makes a run or a search the one that it is."""
+    """What makes a run or a search the one that it is. `splits` is from `splitting.encode`."""
 
     plan: Plan
     data_fingerprint: str
+    splits: str
+
+    @classmethod
+    def of(cls, prepared: Prepared) -> "Identity":
+        """That of a run which is about to start."""
+        return Identity(prepared.plan, prepared.source.fingerprint(), splitting.encode(prepared.source))
+
+    def divide(self, source: Source) -> Source:
+        """The run's own data, divided as it was. Format 1 stored no splits, and knew nothing of copies."""
+        if self.splits:
+            return splitting.decode(source, self.splits)
+        return splitting.divide(source, self.plan.val_fraction, self.plan.test_fraction, self.plan.train_examples)
 
     def to_json(self) -> dict[str, Any]:
         """The fields, as config.json and search.json hold them."""
@@ -31,13 +47,14 @@ class Identity:
         check_format(folder, content["format_version"], FORMAT_VERSION)
         values = content["settings"]
         if content["format_version"] == 1:
+            content = content | {"splits": "", "export": True, "export_dir": ""}
             values = FORMAT_1 | {name: value for name, value in values.items() if value is not None}
         return cls(make_plan(values), *(content[field.name] for field in dataclasses.fields(cls)[1:]))
 
-    def check_data(self, other: "Identity", what: str) -> None:
+    def check_data(self, source: Source, what: str) -> None:
         """Refuses other data, in a message that starts with `what`."""
-        if self.data_fingerprint != other.data_fingerprint:
-            then, now = self.plan.data, other.plan.data
+        if self.data_fingerprint != source.fingerprint():
+            then, now = self.plan.data, source.name
             refuse(what, [f"the data in {then} has changed" if then == now else f"data was {then}, now {now}"])
 
 
@@ -52,6 +69,8 @@ class Config(Identity):
     examples: dict[str, int]
     skipped: list[str]
     versions: dict[str, str]
+    export: bool = True
+    export_dir: str = ""
 
 
 def refuse(what: str, differences: Iterable[str], mend: str = "") -> None:

@@ -2,18 +2,23 @@
 
 import functools
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_fractal.config.data import open_data, view_of
 from keras_fractal.config.settings import Settings
-from keras_fractal.data.dataset import Split
-from keras_fractal.data.sources import Source, open_source
-from keras_fractal.data.splitting import divide
-from keras_fractal.data.view import View
-from keras_fractal.errors import UsageError, check_choice, check_range
+from keras_fractal.data import memory
+from keras_fractal.data.copies import join
+from keras_fractal.data.dataset import Split, read_viewed
+from keras_fractal.data.images import Images
+from keras_fractal.data.opening import open_source
+from keras_fractal.data.sources import Source
+from keras_fractal.data.survey import link_copies
+from keras_fractal.errors import UsageError, check_choice, check_range, some
 from keras_fractal.evaluation.cascade import Outcomes
 from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.evaluation.scores import score
@@ -21,6 +26,10 @@ from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.files import StrPath, reading
 from keras_fractal.runs.folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+# To find copies in other data, `evaluate` reads up to this many training images again.
+MAX_COMPARED = 100_000
 REMAKE = "Put back a copy, or delete metrics.json and run `train` with this `run_dir` to write it again."
 
 
@@ -39,7 +48,7 @@ class Run:
         self.config = self.folder.read_config()
         self.plan, self.class_names = self.config.plan, self.config.class_names
         self.settings = Settings(**self.plan.values())
-        self.view = View(tuple(self.config.input_shape), self.plan.crop)
+        self.view = view_of(self.plan, self.config.input_shape[2])
 
     @functools.cached_property
     def model(self) -> keras.Model:
@@ -69,9 +78,7 @@ class Run:
             self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
         )
 
-    def evaluate(
-        self, data: StrPath | None = None, split: str | None = None, tolerance: float = 0.005
-    ) -> dict[str, Any]:
+    def evaluate(self, data: Any = None, split: str | None = None, tolerance: float = 0.005) -> dict[str, Any]:
         """Scores the full network, each column and the anytime cascade.
 
         Args:
@@ -84,25 +91,46 @@ class Run:
         scores = score(Scorer(self.model).predict(images), self.validation[0], tolerance)
         return {"split": images.name, **scores, "skipped": images.skipped}
 
-    def predict(self, data: StrPath | None = None, split: str | None = None) -> Predictions:
+    def predict(self, data: Any = None, split: str | None = None) -> Predictions:
         """Each network's probabilities for each of the images that `evaluate` scores."""
         return Scorer(self.model).predict(self.images(data, split))
 
-    def images(self, data: StrPath | None = None, split: str | None = None) -> Split:
+    def images(self, data: Any = None, split: str | None = None) -> Split:
         """The images that `evaluate` scores, as the model sees them and with the model's numbers as labels."""
-        source = self._open(data)
+        source, is_own = self._open(data)
         split = split or next(name for name in ("test", "validation", "all", "train") if name in source.splits)
         check_choice("split", split, source.splits)
         numbers = {name: number for number, name in enumerate(self.class_names)}
         present = [source.class_names[label] for label in np.unique(source.labels[source.splits[split]])]
         if unknown := [name for name in present if name not in numbers]:
             raise UsageError(
-                f"{source.name} has classes that the model does not know: {_some(unknown)}. "
-                f"Name the folders after its classes: {_some(self.class_names)}."
+                f"{source.name} has classes that the model does not know: {some(unknown)}. "
+                f"Name the folders after its classes: {some(self.class_names)}."
             )
-        images = Split(source, split, self.view.of_array)
+        for part in source.left_out:
+            logger.warning("Left out: %s.", part)
+        images = read_viewed(source, split, self.view)
         images.labels = np.array([numbers.get(name, -1) for name in source.class_names])[images.labels]
+        if is_own and split == "train":
+            images.copied = np.zeros(0, bool)
+        elif source.copied is None:
+            images.copied = self._find_copies(images)
         return images
+
+    def _find_copies(self, split: Split) -> np.ndarray:
+        """Which images have a copy among the training images, if those are still there and not too many to read."""
+        try:
+            source, is_own = self._open(None) if self.config.examples["train"] <= MAX_COMPARED else (None, False)
+        except UsageError:
+            source, is_own = None, False
+        if not source or not is_own:
+            logger.info("The training images are not at hand, so copies of them are not looked for.")
+            return np.zeros(0, bool)
+        side = max(self.view.shape[:2])
+        train = Split(source, "train", Images(source, source.training, self.view.decoder, self.view.of_array, side))
+        pairs = link_copies([(part.images, part.indices) for part in (split, train)])
+        pictures = join(len(split) + len(train), pairs[:, :2])
+        return np.isin(pictures[: len(split)], pictures[len(split) :])
 
     @functools.cached_property
     def validation(self) -> tuple[Outcomes | None, np.ndarray | None]:
@@ -113,28 +141,28 @@ class Run:
             return Outcomes(stored["confidence"], stored["correct"], stored["multiply_adds"]), stored["samples"]
 
     def _finished(self, path: Path) -> Path:
-        if not path.is_file():
+        if not path.is_file() and not self.folder.metrics.is_file():
             raise UsageError(f"The run in {path.parent} has not finished. Run its `train` command again to resume it.")
         return path
 
-    def _open(self, data: StrPath | None) -> Source:
-        plan, name = self.plan, str(data or self.plan.data)
-        source = open_source(name, plan.archives, plan.train_split if name == plan.data else "train")
+    def _open(self, data: Any) -> tuple[Source, bool]:
+        """The images, and whether they are the run's own, which come divided as they were."""
+        plan = self.plan
+        if data is None or (isinstance(data, str) and data == plan.data):
+            source = open_data(plan.values())
+        else:
+            source = open_source(data, plan.archives, literal=plan.folders == "literal", known=self.class_names)
         if source.fingerprint() == self.config.data_fingerprint:
-            return divide(source, plan.val_fraction, plan.test_fraction, plan.train_examples)
-        if source.name == plan.data and not {"test", "validation"} & set(source.splits):
+            return self.config.divide(source), True
+        if source.name == plan.data != memory.NAME and not {"test", "validation"} & set(source.splits):
             raise UsageError(
                 f"{source.name} has changed since training, so its held-out images can no longer be told from the "
                 "others. Pass a folder of images that the model has not seen as `data`."
             )
-        return source
+        return source, False
 
 
 def export_root(run_dir: Path, export_dir: StrPath | None, column: int | None = None) -> Path:
     """Where a run's versions go: `export_dir`, or else saved_models/<run name>. A column is another model."""
     name = run_dir.resolve().name + (f"_column{column}" if column else "")
     return Path(export_dir).expanduser() if export_dir else Path("saved_models", name)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")

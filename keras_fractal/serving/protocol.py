@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_fractal.data.decoding import open_image, read_image
+from keras_fractal.data.decoding import open_image
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice
-from keras_fractal.exporting.codecs import FORMATS
 
 MAX_IMAGES = 1024
 MAX_PIXELS = 2**27
@@ -35,7 +34,7 @@ class Request:
     def parse(cls, body: bytes, inputs: Mapping[str, str], view: View) -> "Request":
         """Reads a body, given the name of each signature's input and the model's view.
 
-        Files are decoded here, to the pixels that `serve_bytes` would find. So a damaged one never
+        Files are decoded here, to the pixels that `predict` would find. So a damaged one never
         reaches a batch, and the others can share theirs with any request.
         """
         try:
@@ -52,7 +51,7 @@ class Request:
             raise UsageError(f"A request holds a list of 1 to {MAX_IMAGES} images.")
         rows = [_unwrap(row, name) for row in rows] if by_row else rows
         if signature == "serve_bytes":
-            return cls("serving_default", np.stack([view.of_array(read_image(file)) for file in _files(rows)]), by_row)
+            return cls("serving_default", np.stack([view.read(file) for file in _files(rows)]), by_row)
         return cls(signature, _pixels(rows, view.shape[2]), by_row)
 
     def reply(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def _files(rows: list[Any]) -> list[bytes]:
         raise UsageError('Each file must be {"b64": "<its content in base64>"}.') from error
     pixels = 0
     for file in files:
-        with open_image(file, FORMATS) as image:
+        with open_image(file) as image:
             pixels += image.width * image.height
     if pixels > MAX_PIXELS:
         raise UsageError(f"The images have {pixels:,} pixels. The limit for one request is {MAX_PIXELS:,}.")

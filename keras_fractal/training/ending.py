@@ -62,7 +62,7 @@ def _metrics(trainer: Trainer, predictions: dict[str, Predictions]) -> dict[str,
         metrics = {"split": split, **score(predictions[split], validation.outcomes if validation else None)}
         metrics.get("anytime", {}).pop("curve", None)
     if validation and (best := trainer.best):
-        metrics |= {"validation": accuracies(validation)}
+        metrics |= {"validation": accuracies(validation.correct)}
         metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}
     devices, progress, precision = trainer.devices, trainer.progress, policy_name(trainer.dtype)
     return metrics | {

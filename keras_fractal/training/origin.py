@@ -48,13 +48,15 @@ class Origin:
         return self.run.view.shape[2] if self.run else 3 if self.timm else None
 
     def inherit(self, given: Values) -> Values:
-        """Adds the network and the image size of an earlier run to what was given."""
+        """Adds the network and the image size of an earlier run to what was given, and its data if none was."""
         if not self.run:
             return given
         earlier = self.run.plan
         if earlier.differences(given).keys() & {"model", *NETWORK} - REGULARISERS:
             raise UsageError(f"The model settings differ from those of {self.run.folder.path}. Leave them out.")
-        return {"model": earlier.model, **earlier.network, "image_size": earlier.image_size} | given
+        names = () if "data" in given else ("data", "archives", "train_split", "folders")
+        data = {name: getattr(earlier, name) for name in names}
+        return {"model": earlier.model, **earlier.network, "image_size": earlier.image_size} | data | given
 
     def is_lengthened_by(self, values: Values) -> bool:
         """Whether `values` ask for the earlier run itself, with more epochs and perhaps another rate."""

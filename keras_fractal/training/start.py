@@ -6,11 +6,11 @@ from pathlib import Path
 import keras
 
 from keras_fractal.config import recipes
+from keras_fractal.config.data import Prepared, open_data, prepare
 from keras_fractal.config.network import make_plan, model_name
-from keras_fractal.config.plan import Plan, Values
+from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Hardware
-from keras_fractal.data.dataset import Dataset, load
-from keras_fractal.data.sources import Source
+from keras_fractal.data.opening import data_name
 from keras_fractal.errors import UsageError, check_choice
 from keras_fractal.models.pretrained import is_timm
 from keras_fractal.runs.folder import RunFolder
@@ -36,43 +36,42 @@ def open_devices(wanted: Hardware) -> Devices:
 
 def default_folder(given: Values, suffix: str = "") -> Path:
     """runs/<data>-<model>."""
-    data = Path((recipes.DEFAULTS | given)["data"]).expanduser().resolve().name
     weights = given.get("weights", "")
     if weights and not is_timm(weights) and not suffix:
         # The earlier run, which names the model, may have moved since this one began.
-        for config in sorted(Path("runs").glob(f"{glob.escape(data)}-*/config.json")):
+        start = glob.escape(data_name(given["data"])) if "data" in given else "*"
+        for config in sorted(Path("runs").glob(f"{start}-*/config.json")):
             plan = RunFolder(config.parent).read_config().plan
-            if (plan.weights, f"{data}-{plan.model}") == (weights, config.parent.name):
+            if plan.weights == weights and config.parent.name.endswith(f"-{plan.model}"):
                 return config.parent
-    return Path(f"runs/{data}-{model_name(Origin.find(weights).inherit(given))}{suffix}")
+    values = recipes.DEFAULTS | Origin.find(weights).inherit(given)
+    return Path(f"runs/{data_name(values['data'])}-{model_name(values)}{suffix}")
 
 
-def new_plan(given: Values) -> tuple[Plan, Source]:
-    """The recipe's plan and its divided data. A longer version of an earlier run has that run's plan."""
+def new_plan(given: Values, may_carry_on: bool = False) -> Prepared:
+    """The recipe's plan and its divided data. A longer version of an earlier run has that run's plan and splits."""
     origin = Origin.find(given.get("weights", ""))
-    if origin.run and origin.is_lengthened_by(given):
-        values, source = recipes.open_data(origin.run.plan.values() | given)
+    if may_carry_on and origin.run and origin.is_lengthened_by(given):
+        values = origin.run.plan.values() | given
+        source = open_data(values)
         if source.fingerprint() == origin.run.config.data_fingerprint:
-            return make_plan(values), source
-    values, source = recipes.open_data(origin.inherit(given))
-    return recipes.resolve(values, source), source
+            return Prepared(make_plan(values | {"data": source.name}), origin.run.config.divide(source))
+    values = origin.inherit(given)
+    return prepare(values, open_data(values), origin.channels)
 
 
-def stored_plan(stored: Identity, given: Values, what: str, mend: str = "") -> tuple[Plan, Source]:
+def stored_plan(stored: Identity, given: Values, what: str, mend: str = "") -> Prepared:
     """The plan that was stored, which no recipe touches, and its divided data. Refuses other settings or data."""
     differences, first = stored.plan.differences(given), stored.plan.weights
-    if given.get("weights") and first not in ("", "imagenet") and not Path(first).expanduser().exists():
-        differences.pop("weights", None)  # They have moved, and this is their new place.
+    if "weights" in differences and not {first, given["weights"]} & {"", "imagenet"}:
+        then, now = (Path(path).expanduser().resolve() for path in (first, given["weights"]))
+        if then == now or (not then.exists() and now.exists()):  # Spelt otherwise, or moved.
+            del differences["weights"]
     refuse(what, differences.values(), mend)
-    if "data" not in given and Path(stored.plan.data).is_absolute() and not Path(stored.plan.data).exists():
-        raise UsageError(f"The data is no longer in {stored.plan.data}. Pass its new place as `data`.")
-    values, source = recipes.open_data(stored.plan.values() | given)
+    for place in () if "data" in given else map(Path, keras.tree.flatten(stored.plan.data)):
+        if place.is_absolute() and not place.exists():
+            raise UsageError(f"The data is no longer in {place}. Pass its new place as `data`.")
     # The network keeps its stored spelling: `--dropout=0,0` may have been given for `--dropout=0`.
-    plan = make_plan(values | dict(stored.plan.network))
-    stored.check_data(Identity(plan, source.fingerprint()), what)
-    return plan, source
-
-
-def load_dataset(plan: Plan, source: Source, channels: int | None) -> Dataset:
-    """Decodes the images as a plan needs them. Without `channels`, the images decide."""
-    return load(source, plan.image_size, plan.crop, plan.augment == "crop", channels)
+    values = stored.plan.values() | given | dict(stored.plan.network)
+    stored.check_data(source := open_data(values), what)
+    return Prepared(make_plan(values | {"data": source.name}), stored.divide(source))

@@ -6,8 +6,10 @@ import functools
 import importlib.metadata
 import json
 import logging
+import os
 import shlex
 import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,14 @@ import keras
 import numpy as np
 
 import keras_fractal
-from keras_fractal.config.plan import Plan, Values
+from keras_fractal.config.data import Prepared
+from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Settings
-from keras_fractal.data.sources import Source
 from keras_fractal.errors import UsageError
 from keras_fractal.exporting.manifest import versions
 from keras_fractal.files import StrPath, reading, write_json
 from keras_fractal.models.parts import normalizer_of
-from keras_fractal.runs.folder import RunFolder, locked
+from keras_fractal.runs.folder import RunFolder, check_ours, locked
 from keras_fractal.runs.formats import Config, Identity, refuse
 from keras_fractal.runs.run import Run, export_root
 from keras_fractal.training import start
@@ -40,7 +42,7 @@ def train(
     run_dir: StrPath | None = None,
     *,
     export_dir: StrPath | None = None,
-    export: bool = True,
+    export: bool | None = None,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     metrics: Sequence[Any] = (),
     **settings: Any,
@@ -50,10 +52,11 @@ def train(
     Args:
         run_dir: The run folder; by default runs/<data>-<model>.
         export_dir: Where the SavedModel's versions go; by default saved_models/<run name>.
-        export: Whether to export. On JAX, that is left to the command `export`.
+        export: Whether to export; by default yes. On JAX, that is left to the command `export`.
         callbacks: Keras callbacks. They run on every worker.
         metrics: Keras metrics of class numbers and probabilities, to add to the history.
-        **settings: The fields of `Settings`, which are also the command's flags.
+        **settings: The fields of `Settings`, which are also the command's flags. `data` may also be
+            `(images, labels)`, a `tf.data.Dataset`, or a dict from the names of splits to any data.
 
     Raises:
         SystemExit: After SIGINT or SIGTERM, once the checkpoint is saved.
@@ -61,8 +64,15 @@ def train(
     given = Settings(**settings)
     devices = start.open_devices(given)
     folder = RunFolder(Path(run_dir or start.default_folder(given.for_plan())).expanduser())
-    stored, plan, source = _plan(folder, given.for_plan(), devices)
-    identity, target = Identity(plan, source.fingerprint()), export_root(folder.path, export_dir)
+    stored, prepared = _plan(folder, given.for_plan(), devices)
+    if stored:
+        export, export_dir = (
+            bool(export_dir) or stored.export if export is None else export,
+            export_dir or stored.export_dir,
+        )
+    wishes: dict[str, Any] = {"export": export is not False, "export_dir": os.fspath(export_dir or "")}
+    export = wishes["export"]
+    identity, target = Identity.of(prepared), export_root(folder.path, export_dir)
     if export and keras.backend.backend() != "tensorflow":
         command = shlex.join(["keras-fractal", "export", f"--run_dir={folder.path}", f"--export_dir={target}"])
         logger.warning("A SavedModel needs TensorFlow. When the run has finished, make it with: %s", command)
@@ -85,12 +95,17 @@ def train(
             logger.warning("The run in %s has already finished. Pass a new `run_dir` to train again.", folder.path)
             return json.loads(finished)
         chiefs = Identity.from_json(json.loads(devices.from_chief(json.dumps(identity.to_json()).encode)), "The plan")
-        chiefs.check_data(identity, what := "The chief has started another run than this worker")
-        refuse(what, chiefs.plan.differences(plan.values()).values())
-        trainer = _prepare(folder, stored, identity, source, devices, metrics)
+        chiefs.check_data(prepared.source, what := "The chief has started another run than this worker")
+        refuse(what, chiefs.plan.differences(prepared.plan.values()).values())
+        if not devices.is_chief:
+            prepared = dataclasses.replace(prepared, source=chiefs.divide(prepared.source))
+        trainer = _prepare(folder, stored, prepared, devices, metrics)
         if devices.is_chief:
-            config = dataclasses.replace(stored, plan=plan) if stored else _config(identity, trainer)
-            write_json(folder.config, config.to_json())
+            config = dataclasses.replace(stored, plan=prepared.plan) if stored else _config(prepared, trainer)
+            write_json(folder.config, dataclasses.replace(config, **wishes).to_json())
+            if prepared.survey and (copies := prepared.survey.list_copies(prepared.source)):
+                write_json(folder.copies, copies)
+            sys.stderr.writelines(f"{note}\n" for note in prepared.notes)
             if export:
                 target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
         _fit(trainer, folder, callbacks)
@@ -99,36 +114,40 @@ def train(
         return json.loads(devices.from_chief(close))
 
 
-def _plan(folder: RunFolder, given: Values, devices: Devices) -> tuple[Config | None, Plan, Source]:
-    """What the chief's folder holds, if anything; the plan; and the divided data."""
-    content = devices.from_chief(lambda: json.dumps(folder.config.exists() and folder.read_config().to_json()).encode())
-    if not json.loads(content):
-        return None, *start.new_plan(given)
+def _plan(folder: RunFolder, given: Values, devices: Devices) -> tuple[Config | None, Prepared]:
+    """What the chief's folder holds, if anything, and the plan with its data."""
+
+    def read() -> bytes:
+        check_ours(folder.path, folder.config.name)
+        return json.dumps(folder.read_config().to_json()).encode() if folder.config.exists() else b""
+
+    if not (content := devices.from_chief(read)):
+        return None, start.new_plan(given, may_carry_on=True)
     stored = Config.from_json(json.loads(content), folder.path)
     mend = ""
     if folder.metrics.exists() and given.get("epochs", 0) > stored.plan.epochs:
         mend = f"To carry on, pass a new `run_dir` with --weights={folder.path} --epochs={given['epochs']}."
-    return stored, *start.stored_plan(stored, given, f"{folder.path} holds another run", mend)
+    return stored, start.stored_plan(stored, given, f"{folder.path} holds another run", mend)
 
 
-def _prepare(
-    folder: RunFolder, stored: Config | None, identity: Identity, source: Source, devices: Devices, metrics: Any
-) -> Trainer:
+def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devices: Devices, metrics: Any) -> Trainer:
     """The trainer at this run's checkpoint, at that of the run which it lengthens, or else at its first weights."""
-    plan, checkpoint = identity.plan, folder.checkpoint
+    plan, checkpoint = prepared.plan, folder.checkpoint
     saved = devices.from_chief(lambda: b"+" + checkpoint.read_bytes() if checkpoint.exists() else b"")
     origin = Origin() if saved else Origin.find(plan.weights)
     earlier = origin.run
-    if (
-        earlier
-        and origin.is_lengthened_by(plan.values())
-        and earlier.config.data_fingerprint == identity.data_fingerprint
-    ):
-        logger.info("Carrying on from epoch %d of %s, with its optimizer.", earlier.plan.epochs, earlier.folder.path)
+    same_data = earlier and earlier.config.data_fingerprint == prepared.source.fingerprint()
+    if earlier and same_data and origin.is_lengthened_by(plan.values()):
         stored, checkpoint = earlier.config, earlier.folder.checkpoint
-        with reading(checkpoint):
-            saved = b"+" + checkpoint.read_bytes()
-    dataset = start.load_dataset(plan, source, stored.input_shape[2] if stored else origin.channels)
+        if not checkpoint.exists():
+            raise UsageError(f"To carry on, {checkpoint} is needed. To fine-tune the model, add --optimizer=adam.")
+        logger.info("Carrying on from %s, with its optimizer.", earlier.folder.path)
+        saved = b"+" + checkpoint.read_bytes()
+    elif earlier:
+        logger.info("Fine-tuning the model of %s.", earlier.folder.path)
+    if not saved and folder.model.exists():
+        raise UsageError(f"{folder.path} has a model but no checkpoint, so nothing resumes. Pass a new `run_dir`.")
+    dataset = prepared.load(stored.input_shape[2] if stored else origin.channels)
     with devices.scope():
         if saved and stored:
             model = build_planned(plan, dataset, stored.mean, stored.std)
@@ -141,21 +160,20 @@ def _prepare(
     return trainer
 
 
-def _config(identity: Identity, trainer: Trainer) -> Config:
+def _config(prepared: Prepared, trainer: Trainer) -> Config:
     normalizer, dataset = normalizer_of(trainer.model), trainer.dataset
     assert normalizer
     splits = [dataset.train, *dataset.held_out.values()]
     libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "pillow")}
     libraries[keras.backend.backend()] = importlib.import_module(keras.backend.backend()).__version__
     return Config(
-        identity.plan,
-        identity.data_fingerprint,
-        dataset.class_names,
-        list(dataset.view.shape),
+        **vars(Identity.of(prepared)),
+        class_names=dataset.class_names,
+        input_shape=list(dataset.view.shape),
         mean=(-np.array(normalizer.offset) / normalizer.scale).tolist(),
         std=(1 / np.array(normalizer.scale)).tolist(),
         examples={split.name: len(split) for split in splits},
-        skipped=[path for split in splits for path in split.skipped],
+        skipped=list(dataset.train.images.skipped.values()),
         versions={"keras_fractal": keras_fractal.__version__, **libraries},
     )
 

@@ -1,7 +1,6 @@
 """The `HyperModel` that any KerasTuner tuner can search."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -89,12 +88,11 @@ class HyperModel(keras_tuner.HyperModel):
             raise UsageError("A trial runs on one machine. Share a search through KerasTuner's chief and workers.")
         fixed = given.for_plan()
         what = "The folder holds another search"
-        defaults, source = start.stored_plan(stored, fixed, what) if stored else start.new_plan(fixed)
-        if "validation" not in source.splits:
+        self.prepared = start.stored_plan(stored, fixed, what) if stored else start.new_plan(fixed)
+        if "validation" not in self.prepared.source.splits:
             raise UsageError("A search needs validation images. Raise `val_fraction`.")
-        splits = {name: source.splits[name] for name in ("train", "validation")}
-        self.source, self.origin = dataclasses.replace(source, splits=splits), Origin.find(defaults.weights)
-        self.space = Space(fixed, defaults, search, ranges or {})
+        self.origin = Origin.find(self.prepared.plan.weights)
+        self.space = Space(fixed, self.prepared.plan, search, ranges or {})
         if column is not None:
             most = self.space.axes["C"][2] if "C" in self.space.axes else getattr(self.space.network, "C", 0)
             check_range("column", column, 1, most, ", a column of the FractalNet")
@@ -102,7 +100,7 @@ class HyperModel(keras_tuner.HyperModel):
     @functools.cached_property
     def dataset(self) -> Dataset:
         """The images, decoded once for all trials. The test split is not among them."""
-        return start.load_dataset(self.space.defaults, self.source, self.origin.channels)
+        return self.prepared.load(self.origin.channels, ("train", "validation"))
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
         """Registers the search space."""

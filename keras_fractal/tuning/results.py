@@ -46,7 +46,9 @@ def _as_flags(values: dict[str, Any]) -> str:
     """A flag file with every setting that has a value."""
     lines = []
     for name, value in values.items():
-        if value not in (None, ""):
+        if name == "data" and isinstance(value, tuple):
+            lines += [_as_flags({name: part}) for part in value]
+        elif value not in (None, ""):
             text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             if isinstance(value, tuple) and len(value) > 1:
                 text = text[1:-1]

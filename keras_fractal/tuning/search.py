@@ -57,14 +57,18 @@ def tune(
     ranges = left.get("ranges", {}) | dict(arguments.get("ranges") or {})
     hypermodel = HyperModel(**left | {name: v for name, v in arguments.items() if v is not None} | {"ranges": ranges})
     space, tuner = hypermodel.space, tuner or stored.get("tuner", TUNERS[0])
+    max_trials, export_dir = max_trials or stored.get("max_trials"), export_dir or stored.get("export_dir")
+    kept = {"fixed": list(space.given), "max_trials": max_trials, "export_dir": export_dir and str(export_dir)}
     search = {"tuner": tuner, "column": hypermodel.column, "limits": hypermodel.limits, "ranges": space.axes}
     if stored:
         changed = [f"{k} was {stored[k]}, now {v}" for k, v in json.loads(json.dumps(search)).items() if stored[k] != v]
         refuse(f"{folder} holds another search", changed)
     with contextlib.nullcontext() if worker else locked(folder, SEARCH):
         if not worker:
-            identity = Identity(space.defaults, hypermodel.source.fingerprint())
-            write_json(folder / SEARCH, identity.to_json() | search | {"fixed": list(space.given)})
+            for note in hypermodel.prepared.notes:
+                logger.info(note)
+            identity = Identity.of(hypermodel.prepared)
+            write_json(folder / SEARCH, identity.to_json() | search | kept)
         space.declare(axes := keras_tuner.HyperParameters())
         oracle = make_oracle(tuner, axes, max_trials, space.defaults.epochs, space.defaults.seed)
         runner = _Runner(oracle, hypermodel, str(folder), ".trials" if worker else "trials")
@@ -76,9 +80,7 @@ def tune(
         runner.search()
         if worker:
             return []
-        rows = write_results(
-            folder, oracle.trials.values(), space, given.given() | {"export_dir": export_dir and str(export_dir)}
-        )
+        rows = write_results(folder, oracle.trials.values(), space, given.given() | {"export_dir": kept["export_dir"]})
         logger.info("Train the best with: keras-fractal train --flagfile=%s", folder / "best.flags")
         return rows
 
@@ -90,8 +92,12 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     with reading(path):
         stored = json.loads(path.read_bytes())
         identity = Identity.from_json(stored, path.parent)
-        # Format 1 does not say which settings were given, so its command must repeat them.
-        left = {name: identity.plan.values()[name] for name in stored.get("fixed", ()) if name != "data"}
+        # Format 1 does not say which settings were given. It searched the others, and scaled the warm-up.
+        written = {name for name, value in stored["settings"].items() if value is not None} & set(
+            identity.plan.values()
+        )
+        fixed = stored.get("fixed", written - {*stored["ranges"], "warmup_steps"})
+        left = {name: identity.plan.values()[name] for name in fixed if name != "data"}
         left |= {f"max_{name}": limit for name, limit in stored["limits"].items()}
         ranges = {name: bounds for name, (_, *bounds) in stored["ranges"].items()}
         return stored, left | {"stored": identity, "column": stored["column"], "ranges": ranges}

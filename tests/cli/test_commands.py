@@ -30,6 +30,8 @@ assert not {{"tensorflow", "keras", "numpy", "matplotlib", "aiohttp"}} & set(sys
         ("train --data=one", "one class only"),
         ("train --data=cifar1O", "Did you mean cifar10"),
         ("train --data=one/only/0.png", "is a file"),
+        ("train --data=gone.zip", "does not exist"),
+        ("train --crop=0.5 --fit=whole", "needs `fit`"),
         ("train --epohcs=3", "Did you mean --epochs"),
         ("train --epochs=many", "--epochs=many"),
         ("train --epochs=0", "at least 1"),
@@ -152,6 +154,12 @@ def test_two_flags_on_one_line_are_not_one_value(line):
         flags.parse(train.Flags, ["--flagfile=flags"])
     Path("flags").write_text('--run_dir="a --b" # quoted')
     assert flags.parse(train.Flags, ["--flagfile=flags"]).run_dir == "a --b"
+
+
+def test_data_repeats_and_the_command_line_replaces_a_flag_files():
+    Path("flags").write_text("--data=a\n--data=b\n")
+    assert flags.parse(train.Flags, ["--flagfile=flags"]).data == ("a", "b")
+    assert flags.parse(train.Flags, ["--flagfile=flags", "--data", "c"]).data == "c"
 
 
 def test_a_plot_that_cannot_be_drawn_is_refused(cli):

@@ -7,11 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from keras_fractal.data import dataset as datasets
 from keras_fractal.data.batches import Batches
-from keras_fractal.data.dataset import load
-from keras_fractal.data.sources import open_source
-from keras_fractal.data.splitting import divide
+from keras_fractal.data.decoding import read_image
+from keras_fractal.data.opening import open_source
+from keras_fractal.data.splitting import check_classes, divide
+from keras_fractal.data.view import View
 from tests.helpers import CLASSES, encode, photo, write_shapes
+
+
+def load(source, size, crop, for_crops):
+    return datasets.load(source, View((*size, 3), crop), for_crops, None)
 
 
 def counts(source):
@@ -40,16 +46,8 @@ def test_test_images_stay_so_when_the_folder_grows(tmp_path):
     held_out = []
     for count in (40, 41):
         source = divide(open_source(str(write_shapes(tmp_path, count))), 0.1, 0.1)
-        held_out.append({source.paths[i] for i in source.splits["test"]})
+        held_out.append({source.identities[i] for i in source.splits["test"]})
     assert {Path(path).name for path in held_out[1] - held_out[0]} <= {"40.png"}
-
-
-def test_splits_under_other_names_never_become_classes(tmp_path):
-    for name in ("a/Training", "a/Testing", "b/seg_train", "b/seg_test"):
-        write_shapes(tmp_path / name, 1)
-    assert set(open_source(str(tmp_path / "a")).splits) == {"train", "test"}
-    with pytest.raises(ValueError, match="look like splits"):
-        open_source(str(tmp_path / "b"))
 
 
 def test_clutter_is_ignored_and_bad_images_are_named(tmp_path, caplog):
@@ -81,15 +79,7 @@ def test_a_class_spelt_two_ways_is_refused(tmp_path):
     write_shapes(tmp_path / "train", 1, ["cat", "dog"])
     write_shapes(tmp_path / "test", 1, ["Cat", "dog"])
     with pytest.raises(ValueError, match="'cat' is spelt 'Cat'"):
-        divide(open_source(str(tmp_path)), 0, 0)
-
-
-@pytest.mark.parametrize(
-    ("classes", "mirror"), [(["cat", "猫"], True), (["2", "5"], False), (["turn_left", "stop"], False)]
-)
-def test_mirroring_is_off_where_it_changes_the_meaning(tmp_path, classes, mirror):
-    assert open_source(str(write_shapes(tmp_path / "data", 1, classes))).survives_mirroring() == mirror
-    assert not open_source("digits").survives_mirroring()
+        check_classes(open_source(str(tmp_path)))
 
 
 def test_an_epoch_shows_every_image_and_mirrors_it_every_second_time(shapes):
@@ -137,9 +127,9 @@ def test_tensorflow_datasets_from_archives_that_were_compressed_anew(tmp_path, m
         images = bytes(16) + np.repeat(labels + 100, 28 * 28).tobytes()
         (tmp_path / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
     source = open_source("fashion_mnist", str(tmp_path))
-    assert (source.class_names[1], source.survives_mirroring()) == ("Trouser", True)
+    assert source.class_names[1] == "Trouser"
     assert {name: len(indices) for name, indices in source.splits.items()} == {"train": 20, "test": 10}
-    assert [source.read(i, None).max() - 100 for i in range(30)] == source.labels.tolist()
+    assert [read_image(source.item(i)).max() - 100 for i in range(30)] == source.labels.tolist()
     assert [path.name for path in (tmp_path / "prepared").iterdir()] == ["archives"]
     archive = tmp_path / "train-images-idx3-ubyte.gz"
     archive.write_bytes(archive.read_bytes()[:40])
@@ -153,6 +143,6 @@ def test_a_large_set_of_photographs_is_kept_as_jpegs_that_look_the_same(tmp_path
         photo(200, 260, i).save(folder / f"{i}.png")
     source = divide(open_source(str(tmp_path)), 0, 0)
     raw = load(source, (64, 64), 1, True).train
-    monkeypatch.setattr("keras_fractal.data.dataset.MAX_RAW_BYTES", 200_000)
+    monkeypatch.setattr("keras_fractal.data.images.MAX_RAW_BYTES", 200_000)
     packed = load(source, (64, 64), 1, True).train
     assert all(0 < np.abs(raw[i].astype(int) - packed[i]).mean() < 1.5 for i in range(4))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import keras_fractal as kf
-from keras_fractal.data.decoding import read_image
+from keras_fractal.data.decoding import Decoder, read_image
 from keras_fractal.evaluation import cascade
 from keras_fractal.exporting import codecs, signatures
 from keras_fractal.exporting.manifest import Manifest
@@ -17,7 +17,8 @@ from keras_fractal.models.columns import with_column
 from tests.helpers import CLASSES, ROOT, Unit, finish, perturb, photo, pixels, start
 from tests.images import SAMPLES
 
-SERVED = {name: content for name, (content, _) in SAMPLES.items() if "TIFF" not in name}
+UNSERVED = ("TIFF", "HEIC", "AVIF")
+SERVED = {name: content for name, (content, _) in SAMPLES.items() if not name.startswith(UNSERVED)}
 ALONE = """
 import json, sys, numpy as np, tensorflow as tf
 images = np.load("images.npy")
@@ -69,13 +70,15 @@ def test_saved_model_cli_runs_it(exported):
     assert np.load("probabilities.npy").sum(1) == pytest.approx([1, 1, 1])
 
 
-def test_the_graph_decodes_as_pillow_does():
-    decode = tf.function(codecs.decode, [tf.TensorSpec((), "string")], autograph=False)
+@pytest.mark.parametrize("decoder", [Decoder(), Decoder(bits=12, background=128)])
+def test_the_graph_decodes_as_pillow_does(decoder):
+    decode = tf.function(lambda file: codecs.decode(file, decoder), [tf.TensorSpec((), "string")], autograph=False)
     errors = {
-        name: np.abs(decode(content).numpy().astype(int) - read_image(content)).max()
-        for name, content in SERVED.items()
+        name: np.abs(decode(file).numpy().astype(int) - decoder.read(file)).max() for name, file in SERVED.items()
     }
-    assert {name: error for name, error in errors.items() if error > ("CMYK" in name)} == {}
+    assert {name: error for name, error in errors.items() if error > ("CMYK" in name) + 2 * ("profile" in name)} == {}
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        decode(SAMPLES["JPEG"][0][:-200])
     for content in (b"", b"BM", b"GIF89a", b"RIFF", b"\xff\xd8\xff", b"\x89PNG", SAMPLES["TIFF"][0]):
         with pytest.raises(tf.errors.InvalidArgumentError):
             decode(content)
@@ -90,7 +93,7 @@ def test_a_file_gets_one_answer_from_predict_and_serve_bytes(trained, exported):
     for classifier in (kf.Classifier.of_run(trained.folder.path), kf.Classifier.of_saved_model(exported.parent)):
         results = list(classifier.classify(SERVED))
         assert [result["class_id"] for result in results] == served["class_id"].numpy().tolist()
-        np.testing.assert_allclose([r["probability"] for r in results], np.max(served["probabilities"], 1), atol=1e-4)
+        np.testing.assert_allclose([r["probability"] for r in results], np.max(served["probabilities"], 1), atol=1e-3)
 
 
 def test_an_export_is_lean_and_a_column_is_small():

@@ -12,7 +12,7 @@ from keras_fractal.training.optimizers import FusedSGD, Muon, Schedule
 
 def resolved(size=(32, 32), count=50_000, **settings):
     image, splits = np.zeros((*size, 3), "uint8"), {"train": np.arange(count)}
-    source = Source("pets", ["cat", "dog"], np.arange(count) % 2, splits, lambda i, n: image)
+    source = Source("pets", ["cat", "dog"], np.arange(count) % 2, splits, lambda i: image, ())
     return resolve({"val_fraction": 0.0, "test_fraction": 0.0} | settings, source)
 
 
@@ -28,7 +28,7 @@ def test_a_plan_leaves_nothing_open(model, recipe):
     ("given", "expected"),
     [
         ({}, {"epochs": 400, "batch_size": 100, "learning_rate": 0.02, "weight_decay": 0, "shift": 4, "mirror": True}),
-        ({"data": "svhn_cropped", "augment": "none"}, {"epochs": 20, "mirror": False}),
+        ({"data": "svhn_cropped"}, {"epochs": 20, "mirror": False}),
         ({"data": "/data/not_svhn/svhn_cropped"}, {"epochs": 400}),
         ({"depth": 110}, {"epochs": 164, "batch_size": 128, "weight_decay": 1e-4, "warmup_steps": 400}),
         ({"model": "resnet50", "size": (300, 400)}, {"epochs": 90, "image_size": (224, 224), "augment": "crop"}),
@@ -45,6 +45,20 @@ def test_the_fast_recipe_sizes_a_network_to_any_data(size):
     plan = resolved(size, 500)
     assert (plan.augment == "crop") == (max(size) > 96)
     assert resolved((9, 9), 9, **plan.values()) == plan
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "expected"),
+    [
+        ((640, 120), {}, (144, 24)),
+        ((32, 160), {}, (32, 144)),
+        ((3000, 4000), {"weights": "imagenet"}, (192, 256)),
+        ((640, 120), {"crop": 0.9}, (64, 64)),
+    ],
+)
+def test_the_input_follows_the_aspect_of_the_images(size, settings, expected):
+    plan = resolved(size, 500, **settings)
+    assert (plan.image_size, plan.fit) == (expected, "centre" if "crop" in settings else "whole")
 
 
 def test_blocks_that_need_the_whole_image_drop_the_stem():

@@ -63,6 +63,14 @@ def test_more_epochs_in_a_new_folder_carry_on_with_the_optimizer(shapes):
     assert (longer.plan.optimizer, longer.folder.read_history()) == ("muon", long.folder.read_history())
 
 
+def test_an_earlier_run_lends_its_data_and_a_stopped_one_keeps_where_it_exports(trained):
+    stopped(None, weights=trained.folder.path, epochs=1, export_dir="mine")
+    (folder,) = Path("runs").iterdir()
+    assert folder.name == f"{Path(trained.plan.data).name}-fractal"
+    assert kf.train(folder, weights=f"{trained.folder.path}/")["saved_model"] == "mine/1"
+    assert kf.Run(folder).class_names == trained.class_names
+
+
 def test_a_checkpoint_names_each_weight_and_its_slots(trained):
     arrays = np.load(trained.folder.checkpoint)
     for name in ("block1_column2_row1/kernel", "block1_column1_row2/gamma", "logits/bias"):

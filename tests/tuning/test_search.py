@@ -100,7 +100,7 @@ def test_a_killed_search_resumes_and_is_never_overwritten(shapes, monkeypatch):
     with pytest.raises(ValueError, match="tuner was random, now bayesian"):
         kf.tune(**arguments | {"tuner": "bayesian"})
     monkeypatch.setitem(recipes.LEARNING_RATES, "muon", 0.5)
-    assert len(kf.tune("search", max_trials=4)) == 4
+    assert len(kf.tune("search", max_trials=4)) == len(kf.tune("search")) == 4
     assert table("search")[0]["learning_rate"] == "0.06"
 
 
@@ -147,7 +147,7 @@ def test_the_space_follows_the_network_and_the_flags(shapes):
 def test_format_1_resumes():
     shutil.copytree(ROOT / "tests/formats/1/search", "search")
     before = table("search")
-    kf.tune("search", "random", 2, **QUICK)
+    kf.tune("search", max_trials=2)
     assert [row["accuracy"] for row in table("search")][:-1] == [row["accuracy"] for row in before]
 
 

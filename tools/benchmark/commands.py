@@ -15,7 +15,7 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_fractal as kf
-from keras_fractal.data.sources import open_source
+from keras_fractal.data.opening import open_source
 from keras_fractal.models.precision import policy_name
 from keras_fractal.training.start import open_devices
 from tools.benchmark import twins

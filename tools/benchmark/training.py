@@ -15,11 +15,13 @@ import tensorflow as tf
 
 import keras_fractal as kf
 from keras_fractal.config import recipes
-from keras_fractal.data.sources import Source
+from keras_fractal.config.data import Prepared
+from keras_fractal.data.opening import open_source
+from keras_fractal.data.splitting import divide
 from keras_fractal.layers import Branch
 from keras_fractal.models.precision import policy_name
 from keras_fractal.training.origin import Origin
-from keras_fractal.training.start import load_dataset, open_devices
+from keras_fractal.training.start import open_devices
 from keras_fractal.training.trainer import Trainer
 from tools.benchmark import twins
 from tools.benchmark.race import Contestant, Flags, noise, peer, report, speeds
@@ -74,12 +76,9 @@ def through_fit(model: keras.Model, batch: int, steps: int) -> Contestant:
 
 def make_trainer(images: np.ndarray, **settings: Any) -> Trainer:
     """The command's loop on `images`, augmentation included."""
-    indices = np.arange(len(images))
-    source = Source(
-        "noise", [f"class {i}" for i in range(10)], indices % 10, {"train": indices}, lambda i, _: images[i]
-    )
-    plan = recipes.resolve(settings | {"val_fraction": 0, "test_fraction": 0}, source)
-    dataset = load_dataset(plan, source, None)
+    source = open_source((images, np.arange(len(images)) % 10))
+    prepared = Prepared(recipes.resolve(settings, source), divide(source, 0, 0))
+    plan, dataset = prepared.plan, prepared.load(None)
     return Trainer(Origin().build_model(plan, dataset), plan, dataset, open_devices(kf.Settings()))
 
 
