@@ -92,7 +92,7 @@ class Images:
                 together = self._store.read(records[0], records[-1] + 1)
                 return _shrink(np.frombuffer(together, "uint8").reshape(-1, *shape), side)
             pictures = (to_pillow(self[index]).convert("L") for index in chunk)
-            return np.stack([picture.resize((side, side), Image.Resampling.BILINEAR) for picture in pictures])
+            return np.array([picture.resize((side, side), Image.Resampling.BILINEAR) for picture in pictures])
 
         size = int(np.clip(2**19 // self.shapes[indices, :2].prod(1).mean(), 1, 512))
         return np.concatenate(list(prefetch(shrink, np.split(indices, range(size, len(indices), size)))))

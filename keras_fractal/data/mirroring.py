@@ -26,8 +26,11 @@ def probe(thumbnails: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> tup
         ridge = x.T @ x + (0.1 * len(x) + 10) * np.eye(x.shape[1], dtype="float32")
         weights = np.linalg.solve(ridge, x.T @ (y - targets.mean(0)))
         scores[:, folds == fold] = plain[folds == fold] @ weights, mirrored[folds == fold] @ weights
-    (lead, error), (mirrored_lead, mirrored_error) = (_leads(values, labels) for values in scores)
-    return (lead > CLEAR * error) & (mirrored_lead < -lead / 4), mirrored_lead > CLEAR * mirrored_error
+    (own, error), (mirrored_own, mirrored_error) = (_leads(values, labels) for values in scores)
+    lead, mirrored_lead = own + own.T, mirrored_own + mirrored_own.T
+    # A swap goes both ways. Boots that all point left look like anything else when they point right.
+    both_ways = (mirrored_own < own / 2) & (mirrored_own < own / 2).T
+    return (lead > CLEAR * error) & (mirrored_lead < -lead / 4) & both_ways, mirrored_lead > CLEAR * mirrored_error
 
 
 def sample(indices: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -57,11 +60,11 @@ def _features(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def _leads(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How far the images of each two classes favour their own class over the other, and the standard error of that."""
+    """How far the images of each class favour it over each other class, and the standard error of a pair's sum."""
     means, variances = np.zeros((2, scores.shape[1], scores.shape[1]))
     for label in range(scores.shape[1]):
         own = scores[labels == label]
         margins = own[:, label, None] - own
         means[label] = margins.mean(0) if len(own) else 0
         variances[label] = margins.var(0, ddof=1) / len(own) if len(own) > 2 else np.inf
-    return means + means.T, np.sqrt(variances + variances.T)
+    return means, np.sqrt(variances + variances.T)

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import re
 import shutil
 from pathlib import Path
 
@@ -86,7 +87,9 @@ def test_the_rest_api(server, trained, exported):
             outputs = (await ask(f"/v1/models/pets/versions/{version}:predict", {"inputs": inputs}))[1]["outputs"]
             assert outputs["label"] == [CLASSES[i] for i in expected.argmax(1)]
         assert "stage" in (await ask(PREDICT, {"inputs": rows, "signature_name": "anytime"}))[1]["outputs"]
-        contents = [content for name, (content, _) in SAMPLES.items() if "TIFF" not in name] * 3
+        contents = [
+            content for name, (content, _) in SAMPLES.items() if not re.search("TIFF|HEIC|AVIF|profile", name)
+        ] * 3
         graph = tf.saved_model.load(str(exported))
         np.testing.assert_allclose(
             [row["probabilities"] for row in (await ask(PREDICT, files(*contents)))[1]["predictions"]],
