@@ -48,13 +48,12 @@ class Classifier:
         return cls.of_model(run.model, run.view, run.class_names, signature)
 
     @classmethod
-    def of_imagenet(cls, model: str = "resnet18", weights: StrPath = "imagenet") -> "Classifier":
+    def of_imagenet(cls, model: str | None = None, weights: StrPath = "imagenet") -> "Classifier":
         """Uses timm's weights, with ImageNet's class names."""
         if not pretrained.is_timm(weights):
             raise UsageError(f"`weights` must be `imagenet` or a timm .safetensors file. Received: {weights}.")
-        return cls.of_model(
-            build(model, weights=weights), View((224, 224, 3), pretrained.CROP), pretrained.class_names()
-        )
+        network = build(model or pretrained.network_of(weights), weights=weights)
+        return cls.of_model(network, View((224, 224, 3), pretrained.CROP), pretrained.class_names())
 
     @classmethod
     def of_saved_model(cls, path: StrPath, signature: str = "serving_default") -> "Classifier":

@@ -19,7 +19,12 @@ if keras.backend.backend() == "tensorflow":
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
+    if not request.node.get_closest_marker("download"):
+        # The default for photographs would fetch weights, or find them in the developer's cache.
+        for name, value in {"HF_HUB_OFFLINE": True, "HF_HUB_CACHE": str(tmp_path / ".hub")}.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+            monkeypatch.setenv(name, str(value))
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)
     yield

@@ -1,6 +1,9 @@
 """A trainer without a run folder, and the arguments of its objective."""
 
+import signal
+
 import keras
+import pytest
 
 import keras_fractal as kf
 from keras_fractal.layers import BatchNorm
@@ -39,3 +42,9 @@ def batch_of(trainer, step=0, replica=0):
     """The first step's images, with the chances of `step` on `replica`."""
     batch = Batch(*trainer.batches.at(0), *trainer.objective.chances(step, replica))
     return keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
+
+
+def stopped(run_dir, **settings):
+    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        kf.train(run_dir, callbacks=[stop], **settings)

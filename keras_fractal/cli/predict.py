@@ -37,7 +37,7 @@ def run(flags: Flags) -> int:
     if flags.saved_model:
         classifier = Classifier.of_saved_model(flags.saved_model, flags.signature)
     elif flags.weights:
-        classifier = Classifier.of_imagenet(flags.model or "resnet18", flags.weights)
+        classifier = Classifier.of_imagenet(flags.model, flags.weights)
     else:
         classifier = Classifier.of_run(str(flags.run_dir), flags.signature)
     failed = False

@@ -49,9 +49,8 @@ def view_of(plan: Plan, channels: int) -> View:
     return View((*plan.image_size, channels), plan.crop, plan.fit == "whole", decoder)
 
 
-def prepare(given: Values, source: Source, channels: int | None) -> Prepared:
-    """Reads every image, divides the source, and resolves the recipe for what was found."""
-    splitting.check_classes(source)
+def prepare(given: Values, source: Source, channels: int | None, chosen: str = "") -> Prepared:
+    """Reads every image, divides the source, and resolves the recipe for what was found. `chosen` joins the notes."""
     given = given | {"data": source.name}
     draft = recipes.resolve(given, source)  # Impossible settings are refused before any image is read.
     everything, view = np.arange(len(source.labels)), view_of(draft, channels or 3)
@@ -62,9 +61,9 @@ def prepare(given: Values, source: Source, channels: int | None) -> Prepared:
     divided = splitting.divide(
         survey.source, draft.val_fraction, draft.test_fraction, draft.train_examples, survey.groups
     )
-    if draft.keep == "best" and "validation" not in divided.splits:
-        raise UsageError("`keep` can be `best` only with validation images. Raise `val_fraction`.")
-    notes = survey.describe(divided)
+    if (draft.keep != "last" or draft.patience) and "validation" not in divided.splits:
+        raise UsageError("`keep` and `patience` choose by validation images. Raise `val_fraction`.")
+    notes = survey.describe(divided) + [chosen] * bool(chosen)
     if found["bits"] < 16:
         notes.append(f"The 16-bit images use {found['bits']} bits, so {2 ** found['bits'] - 1:,} is white.")
     if found["background"] != 255:

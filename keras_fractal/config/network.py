@@ -17,7 +17,7 @@ def model_name(values: Values) -> str:
     if "model" in values:
         return values["model"]
     if pretrained.is_timm(values.get("weights", "")) and "depth" not in values:
-        return "resnet18"
+        return pretrained.network_of(values["weights"])
     return "resnet" if "depth" in values or "version" in values else "fractal"
 
 

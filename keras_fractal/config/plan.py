@@ -26,7 +26,13 @@ class Plan(Checked):
 
     model: str
     network: Mapping[str, Any]
-    weights: str = _decided("Start from `imagenet`, a timm .safetensors file, or an earlier run or its model.keras.")
+    weights: str = _decided(
+        "Start from `imagenet`, timm's weights by name or as a .safetensors file, or an earlier run or its model.keras."
+    )
+    head: str = _decided(
+        "With --weights, how a new class starts. Default: from a `linear` fit.", choices=("linear", "zeros")
+    )
+    frozen: int = _decided("With --weights, how many of a ResNet's first stages are not trained.", range=(0, 4))
 
     data: str | tuple[str, ...] = _decided(
         "A folder of images, a CSV, a zip or a tar, a tensorflow-datasets name, or `digits` (the default). "
@@ -60,14 +66,23 @@ class Plan(Checked):
 
     recipe: str = _decided("Short and strong (the default), or as published.", choices=("fast", "paper"))
     epochs: int = _decided("Passes over the training images.", range=(1,))
+    minutes: float = _decided("Take as many steps as let the whole run end in this time.", range=(0.0,))
+    steps: int = _decided("End the schedule after this many steps. Default: 0, at the last epoch's end.", range=(0,))
+    patience: int = _decided("Stop after so many epochs without a lower validation loss; 0 never does.", range=(0,))
     batch_size: int = _decided("Images in a step, over all devices.", range=(2, 2**16))
-    optimizer: str = _decided("The update rule.", choices=("muon", "sgd", "adam"))
+    optimizer: str = _decided("The update rule.", choices=("muon", "sgd", "adam", "scaled_adam"))
     learning_rate: float = _decided("The peak learning rate.", range=(0.0,))
+    stage_decay: float = _decided("For scaled_adam: each stage's rate as a share of the next's.", range=(0.0, 1))
     schedule: str = _decided("How the rate falls.", choices=("linear", "halving", "quarters", "thirds"))
     warmup_steps: int = _decided("Steps before the peak rate.", range=(0,))
     weight_decay: float = _decided("L2 decay, added to the gradient.", range=(0.0, 1))
     label_smoothing: float = _decided("Share of each label that is spread over all classes.", range=(0.0, 0.9))
-    keep: str = _decided("The epoch that becomes the model. Default: the last.", choices=("last", "best"))
+    balance: float = _decided("How far rare classes are favoured: 0 not at all, 1 to equal recall.", range=(0.0, 1))
+    keep: str = _decided(
+        "The epoch that becomes the model: the last, the most accurate, or the one with the lowest validation loss "
+        "among those no less accurate than the start.",
+        choices=("last", "best", "surest"),
+    )
     seed: int = _decided("Seed of the weights, the data order and every random mask. Default: 0.", range=(0, 2**31 - 1))
     draws: str = _decided(
         "What samples drop-path. Default: NumPy, alike on all backends.", choices=("numpy", "backend")

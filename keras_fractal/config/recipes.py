@@ -15,28 +15,64 @@ from keras_fractal.models.parts import STEMS
 
 DEFAULTS: Values = {"data": "digits", "archives": "", "train_split": "train", "train_examples": 0, "weights": ""}
 DEFAULTS |= {"folders": "auto", "decoding": "viewer", "bits": 16, "background": 255}
-DEFAULTS |= {"recipe": "fast", "keep": "last", "seed": 0, "draws": "numpy"}
+DEFAULTS |= {"recipe": "fast", "minutes": 0.0, "steps": 0, "seed": 0, "draws": "numpy"}
 DEFAULTS |= {"precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
 # Images of one size up to this side are used as they are. Others count as photographs.
 MAX_NATIVE_SIDE = 96
 # Sets of tensorflow-datasets that are never mirrored.
 CHARACTER_SETS = ("svhn_cropped", "mnist", "emnist", "kmnist", "omniglot")
-LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3}
+LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3, "scaled_adam": 1e-3}
+# What a recipe does unless it says otherwise.
+PLAIN: Values = {"head": "zeros", "frozen": 0, "stage_decay": 1.0, "balance": 0.0, "keep": "last", "patience": 0}
 
 
 def resolve(values: Values, source: Source) -> Plan:
     """Fills in every open setting. The result does not depend on the hardware."""
     fraction = default_fraction(source)
     values = _fill(DEFAULTS | values, model=model_name(values), val_fraction=fraction, test_fraction=fraction)
+    if values["weights"] and values["recipe"] == "fast":
+        values = _fine_tuning(values, "validation" in source.splits)
     values = _images(values, source)
+    if values["steps"] and "epochs" not in values:
+        raise UsageError("`steps` shortens a run, so it needs `epochs` too.")
     if values["model"] == "fractal" and not values["weights"]:
         values = _size_network(values)
     recipe = _paper if values["recipe"] == "paper" else _fast
-    return make_plan(recipe(values, max(len(source.training), 2)))
+    plan = make_plan(PLAIN | recipe(values, max(len(source.training), 2)))
+    _check(plan)
+    return plan
+
+
+def _check(plan: Plan) -> None:
+    """Refuses settings that would have no effect."""
+    if plan.frozen and (not plan.weights or "depth" not in plan.network):
+        raise UsageError("`frozen` needs a ResNet with `weights`.")
+    if plan.frozen and plan.frozen > (stages := len(describe(plan.values()).block_widths())):
+        raise UsageError(f"`frozen` must be at most {stages}, the number of stages. Received: {plan.frozen}.")
+    if plan.head == "linear" and not plan.weights:
+        raise UsageError("`head` can be `linear` only with `weights`.")
+    if plan.stage_decay != 1 and plan.optimizer != "scaled_adam":
+        raise UsageError("`stage_decay` needs the optimizer `scaled_adam`.")
 
 
 def _fill(values: Values, **defaults: Any) -> Values:
     return defaults | values
+
+
+def _fine_tuning(values: Values, validated: bool) -> Values:
+    network = describe(values)
+    values = _fill(values, head="linear", optimizer="scaled_adam" if network.imagenet else "adam")
+    if values["optimizer"] == "scaled_adam":
+        values = _fill(values, stage_decay=0.5)
+    if network.imagenet and not isinstance(network, Fractal):
+        values = _fill(values, frozen=2)
+    if values.get("frozen") and "augment" not in values:
+        # Without random crops, the frozen stages see each image once. That costs no accuracy in a short run.
+        values = _fill(values, augment="crop", min_area=1.0)
+    if validated:
+        has_length = "epochs" in values or values["minutes"] or values["steps"]
+        values = _fill(values, keep="surest", patience=0 if has_length else 3)
+    return values
 
 
 def _images(values: Values, source: Source) -> Values:
@@ -50,7 +86,8 @@ def _images(values: Values, source: Source) -> Values:
     default: Any = (height, width)
     if describe(values).imagenet and (values["weights"] or paper or not small):
         # Pretrained filters expect objects of some size, so tiny images are enlarged.
-        default = _shaped(128 if small and not paper else 224, aspect, 32)
+        side = 224.0 if paper or not values["weights"] else 128 if small else 160
+        default = _shaped(side, aspect, 32)
     elif not small:
         side = math.sqrt(height * width) if values["fit"] == "whole" else min(height, width)
         default = _shaped(min(side, 32 if paper or values["model"] != "fractal" else 64), aspect, 8)
@@ -96,12 +133,13 @@ def _size_network(values: Values) -> Values:
 def _fast(values: Values, count: int) -> Values:
     batch = 2 ** int(math.log2(2 * math.sqrt(count)))
     if values["weights"]:
-        epochs = min(max(round(10 * (500 / count) ** 0.4), 3), 20)
-        values = _fill(values, optimizer="adam", epochs=epochs, batch_size=min(max(batch, 16), 64, count))
+        epochs = min(max(round(5 * (300 / count) ** 0.4), 3), 12)
+        values = _fill(values, epochs=epochs, batch_size=min(max(batch, 16), 64, count))
     else:
         epochs = max(round(14 * (45_000 / count) ** 0.25), 8)
         values = _fill(values, optimizer="muon", epochs=epochs, batch_size=min(max(batch, 32), 256, count))
-    steps, optimizer = values["epochs"] * math.ceil(count / values["batch_size"]), values["optimizer"]
+    steps = values["steps"] or values["epochs"] * math.ceil(count / values["batch_size"])
+    optimizer = values["optimizer"]
     return _fill(
         values,
         learning_rate=LEARNING_RATES[optimizer],
@@ -109,6 +147,7 @@ def _fast(values: Values, count: int) -> Values:
         warmup_steps=round(steps * (0.02 if optimizer == "muon" else 0.15)),
         weight_decay=5e-4 if optimizer == "sgd" else 0.0,
         label_smoothing=0.1,
+        balance=0.5,
     )
 
 

@@ -12,7 +12,7 @@ from keras_fractal.fields import Checked, left_open, setting
 class Network(Checked):
     """The settings that go to `build`, which checks them."""
 
-    model: str | None = setting("A family (fractal, resnet, plain) or a preset such as resnet18. Default: fractal.")
+    model: str | None = setting("A family (fractal, resnet, plain) or a preset such as resnet18. Default: by the data.")
     B: int | None = setting("FractalNet: blocks.")
     C: int | None = setting("FractalNet: columns.")
     widths: Numbers | None = setting("Channels of each block or stage, such as 64,128,256.")

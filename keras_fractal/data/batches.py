@@ -10,6 +10,7 @@ from PIL import Image
 
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.data.decoding import to_pillow
+from keras_fractal.data.prefetch import prefetch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +41,17 @@ class Batches:
         """The number of steps in an epoch."""
         return math.ceil(len(self.dataset.train) / self.size)
 
+    def choose(self, step: int, share: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of a step's images, and whether each is mirrored."""
+        epoch, position, count = *divmod(step, self.per_epoch), len(self.dataset.train)
+        indices = _permutation(self.seed, epoch, count).take(position * self.size + np.arange(self.size), mode="wrap")
+        flips = (_permutation(self.seed, -1, count)[indices] + epoch) % 2 == 1
+        return indices[share], flips[share] & self.mirror
+
     def at(self, step: int, share: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """The uint8 images and the labels of a step, or a replica's share of them."""
         train, shape = self.dataset.train, self.dataset.view.shape
-        epoch, position = divmod(step, self.per_epoch)
-        order = _permutation(self.seed, epoch, len(train))
-        indices = order.take(position * self.size + np.arange(self.size), mode="wrap")[share]
+        indices, flips = self.choose(step, share)
         draws = np.random.default_rng([self.seed, 1, step]).random((self.size, 4))[share]
         images = np.empty((len(indices), *shape), "uint8")
         for i, index in enumerate(indices):
@@ -53,10 +59,21 @@ class Batches:
             images[i] = self._crop(image, *draws[i]) if self.augment == "crop" else image
         if self.augment in ("shift", "reflect") and self.shift:
             images = self._shift(images, (draws[:, :2] * (2 * self.shift + 1)).astype(int))
-        if self.mirror:
-            flips = (_permutation(self.seed, -1, len(train))[indices] + epoch) % 2 == 1
-            images[flips] = images[flips, :, ::-1]
+        images[flips] = images[flips, :, ::-1]
         return images, train.labels[indices].astype("int32")
+
+    def in_order(self, name: str, size: int, indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """The images of a split, or those with some `indices`, as inference would see them."""
+        split = self.dataset.train if name == "train" else self.dataset.held_out[name]
+        plain, shape = dataclasses.replace(self, min_area=1.0), self.dataset.view.shape
+
+        def read(part: np.ndarray) -> np.ndarray:
+            crops = name == "train" and self.augment == "crop"
+            images = (plain._crop(split[i], 0, 0, 0, 0) if crops else split[i] for i in part)
+            return np.stack([np.broadcast_to(image, shape) for image in images])
+
+        indices = np.arange(len(split)) if indices is None else indices
+        return prefetch(read, np.split(indices, range(size, len(indices), size)), 1)
 
     def for_calibration(self, images: int = 2500) -> Iterator[np.ndarray]:
         """At least so many training images, or all, as inference would see them, but for mirroring."""

@@ -17,7 +17,7 @@ from keras_fractal.files import replacing
 from keras_fractal.layers.chain import infer_layers
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.models.columns import column_numbers, with_column
-from keras_fractal.models.compiling import compiled
+from keras_fractal.models.compiling import compiled, in_batches
 from keras_fractal.models.cost import cost
 from keras_fractal.models.folding import fold, frozen
 
@@ -70,17 +70,24 @@ class Scorer:
         compiler: Makes a function of the model fast, and may spread it over devices.
         replicas: The number of those devices.
         live: For a model in training: runs its own layers, in their precision and with their weights of the moment.
+        start: With `live`: the tensor of the model that the batches stand for, if not its input.
     """
 
     def __init__(
-        self, model: keras.Model, compiler: Callable = compiled, replicas: int = 1, live: bool = False
+        self,
+        model: keras.Model,
+        compiler: Callable = compiled,
+        replicas: int = 1,
+        live: bool = False,
+        start: Tensor = None,
     ) -> None:
         columns: list[int | None] = [*column_numbers(model), None]
         self.multiply_adds = np.array([cost(model, column).multiply_adds for column in columns])
-        self.batch_size = batch_for(model.input_shape[1:]) * replicas
+        self.batch_size = batch_for((model.input if start is None else start).shape[1:]) * replicas
         networks: list[Callable]
         if live:
-            networks = [functools.partial(with_column, model, column=column, run=infer_layers) for column in columns]
+            infer = functools.partial(with_column, model, run=infer_layers, start=start)
+            networks = [functools.partial(infer, column=column) for column in columns]
         else:
             networks = [frozen(fold(model, column)) for column in columns]
 
@@ -90,14 +97,10 @@ class Scorer:
         self._forward = compiler(model, forward)
 
     def probabilities(self, batches: Iterable[np.ndarray]) -> np.ndarray:
-        """`[networks, images, classes]`. A short batch is padded, so that one shape is compiled."""
-        results = []
-        for images in batches:
-            padded = np.pad(images, [(0, self.batch_size - len(images)), *[(0, 0)] * 3])
-            results.append(np.asarray(self._forward(padded))[: len(images)])
-        return np.concatenate(results).swapaxes(0, 1)
+        """`[networks, images, classes]`, for batches of up to `batch_size`."""
+        return np.concatenate(list(in_batches(self._forward, batches, self.batch_size))).swapaxes(0, 1)
 
-    def predict(self, split: Split) -> Predictions:
-        """The answers for the images of a split."""
-        probabilities = self.probabilities(split.batches(self.batch_size))
+    def predict(self, split: Split, batches: Iterable[np.ndarray] | None = None) -> Predictions:
+        """The answers for the images of a split, for which `batches` may stand."""
+        probabilities = self.probabilities(split.batches(self.batch_size) if batches is None else batches)
         return Predictions(split.identities, split.labels, probabilities, self.multiply_adds, split.copied)

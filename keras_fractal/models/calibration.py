@@ -33,13 +33,13 @@ def calibrate(model: keras.Model, batches: Iterable[np.ndarray], measurer: Calla
             variable.assign(np.mean([found[id(variable)] for found in measured], 0))
 
 
-def measure(model: keras.Model, images: Tensor) -> dict[int, Tensor]:
-    """One batch's value for each statistic, by the `id` of its variable."""
+def measure(model: keras.Model, images: Tensor, start: Tensor = None) -> dict[int, Tensor]:
+    """One batch's value for each statistic that is not frozen, by its variable's `id`. See `replay` for `start`."""
     found: dict[int, Tensor] = {}
 
     def run(source: Callable, layers: Layers, x: Tensor) -> Tensor:
         for layer in layers:
-            if isinstance(layer, BatchNorm):
+            if isinstance(layer, BatchNorm) and layer.trainable:
                 x, mean, variance = normalize_batch(x, layer.gamma.value, layer.beta.value, layer.epsilon)
                 found.setdefault(id(source(layer.moving_mean)), mean)
                 found.setdefault(id(source(layer.moving_variance)), variance)
@@ -49,5 +49,6 @@ def measure(model: keras.Model, images: Tensor) -> dict[int, Tensor]:
 
     columns = column_numbers(model)
     for column in [None, *(columns if len(columns) > 1 else [])]:
-        replay(model, ops.cast(images, "float32"), functools.partial(run, statistics_of(model, column)), column)
+        own = functools.partial(run, statistics_of(model, column))
+        replay(model, ops.cast(images, "float32"), own, column, start)
     return found

@@ -32,14 +32,18 @@ def check_column(model: keras.Model, column: int) -> None:
     check_range("column", column, 1, len(column_numbers(model)))
 
 
-def replay(model: keras.Model, x: Any, run: Run, column: int | None = None) -> Any:
+def replay(model: keras.Model, x: Any, run: Run, column: int | None = None, start: Any = None, end: Any = None) -> Any:
     """Passes `x` through the full network, or through one column, without drop-path.
 
     `run` applies each list of layers, so `x` may be anything that can be added and scaled: a
-    tensor, a symbolic tensor or a tally.
+    tensor, a symbolic tensor or a tally. `start` and `end` are tensors of the model, by default its
+    input and its output.
     """
-    values = {id(model.inputs[0]): x}
+    values = {id(model.inputs[0] if start is None else start): x}
+    end = model.outputs[0] if end is None else end
     for layer in model.operations:
+        if id(end) in values:
+            break
         if isinstance(layer, (keras.layers.InputLayer, DropPath)):
             continue
         if isinstance(layer, Branch) and column not in (None, layer.column):
@@ -54,9 +58,9 @@ def replay(model: keras.Model, x: Any, run: Run, column: int | None = None) -> A
         else:
             y = run([layer], inputs[0] if len(inputs) == 1 else inputs)
         values[id(layer.output)] = y
-    if id(model.outputs[0]) not in values:
+    if id(end) not in values:
         raise UsageError(f"The layers of {model.name!r} are shared or nested. Pass a model from `build`.")
-    return values[id(model.outputs[0])]
+    return values[id(end)]
 
 
 def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Variable], keras.Variable]:
@@ -66,11 +70,11 @@ def statistics_of(model: keras.Model, column: int | None) -> Callable[[keras.Var
     return lambda variable: twins.get(id(variable), variable)
 
 
-def with_column(model: keras.Model, images: Any, column: int | None, run: Run = run_layers) -> Any:
+def with_column(model: keras.Model, images: Any, column: int | None, run: Run = run_layers, start: Any = None) -> Any:
     """The output of the full network or of one column, from the model's own layers and outside training."""
     source = statistics_of(model, column)
     with keras.StatelessScope([(weight, source(weight).value) for weight in model.weights]):
-        return replay(model, images, run, column)
+        return replay(model, images, run, column, start)
 
 
 def stock_twin(layer: keras.layers.Layer, **changes: Any) -> keras.layers.Layer:

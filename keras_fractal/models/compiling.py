@@ -1,9 +1,10 @@
 """Compiles a function of a model on either backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 
 def compiled(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -20,3 +21,10 @@ def compiled(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[An
             return function(batch)
 
     return lambda batch: pure([weight.value for weight in model.weights], batch)
+
+
+def in_batches(function: Callable[[Any], Any], batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """`function` of each batch. A short one is padded to `size`, so that one shape is compiled."""
+    for batch in batches:
+        padded = np.pad(batch, [(0, size - len(batch)), *[(0, 0)] * (batch.ndim - 1)])
+        yield np.asarray(function(padded))[: len(batch)]

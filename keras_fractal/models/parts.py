@@ -58,6 +58,17 @@ def stem_of(model: keras.Model) -> Chain | None:
     return next((layer for layer in model.layers if isinstance(layer, Chain) and layer.stem), None)
 
 
+def stages_of(model: keras.Model) -> list[keras.layers.Identity]:
+    """The layers that mark the end of each block or stage."""
+    return [layer for layer in model.layers if isinstance(layer, keras.layers.Identity)]
+
+
+def layers_by_stage(model: keras.Model) -> list[list[keras.layers.Layer]]:
+    """The layers of each stage, of which the first has the stem. A last entry has the classifier."""
+    ends = [model.layers.index(stage) + 1 for stage in stages_of(model)]
+    return [model.layers[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+
+
 def classifier_of(model: keras.Model) -> keras.layers.Dense | None:
     """The layer that gives a model's logits. Only their activation follows it."""
     kinds = [type(layer) for layer in model.layers[-2:]]

@@ -17,6 +17,13 @@ from keras_fractal.models.resnet import ResNet
 Weights = str | os.PathLike[str]
 # Depth and version. Versions 1 and 1.5 differ only in bottlenecks.
 PUBLISHED = ((18, 1), (18, 1.5), (34, 1), (34, 1.5), (50, 1.5))
+# timm's repositories on the Hugging Face hub, each with the revision that was tested.
+REVISIONS = {
+    "resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
+    "resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    "resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 CROP = 0.95
 MEAN = tuple(255 * value for value in (0.485, 0.456, 0.406))
 STD = tuple(255 * value for value in (0.229, 0.224, 0.225))
@@ -24,13 +31,24 @@ STD = tuple(255 * value for value in (0.229, 0.224, 0.225))
 
 def is_timm(weights: Weights) -> bool:
     """Whether `weights` names timm's weights, on the hub or on disk."""
-    return weights == "imagenet" or Path(weights).suffix == ".safetensors"
+    return is_named(weights) or Path(weights).suffix == ".safetensors"
+
+
+def is_named(weights: Weights) -> bool:
+    """Whether `weights` names weights on the hub."""
+    return weights == "imagenet" or weights in REVISIONS
+
+
+def network_of(weights: Weights) -> str:
+    """The preset that timm's `weights` are for. ResNet-18, if they do not say."""
+    return str(weights).partition(".")[0] if weights in REVISIONS else "resnet18"
 
 
 def existing(weights: Weights) -> Path:
     """The path of a weights file, which must exist."""
     if not Path(weights).is_file():
-        raise UsageError(f"`weights` must be 'imagenet' or the path of a file. Received: {os.fspath(weights)!r}.")
+        names = ", ".join(["imagenet", *REVISIONS])
+        raise UsageError(f"`weights` must be one of {names}, or the path of a file. Received: {os.fspath(weights)!r}.")
     return Path(weights)
 
 
@@ -51,7 +69,8 @@ def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.M
         raise UsageError("ImageNet weights exist for resnet18, resnet34 and resnet50 (version 1.5), unchanged.")
     if ends.input_shape and ends.input_shape[-1] != 3:
         raise UsageError(f"ImageNet weights need 3 channels. Received: input_shape={ends.input_shape}.")
-    path = _download(network.depth) if weights == "imagenet" else existing(weights)
+    weights = f"resnet{network.depth}.a1_in1k" if weights == "imagenet" else weights
+    path = download(str(weights)) if is_named(weights) else existing(weights)
     model = network.assemble(dataclasses.replace(ends, mean=MEAN, std=STD))
     try:
         tensors = load_file(path)
@@ -65,18 +84,19 @@ def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.M
         if tensors:
             raise ValueError(f"it also holds {min(tensors)}")
     except (SafetensorError, KeyError, ValueError) as error:
-        raise UsageError(f"{path} does not hold timm's resnet{network.depth}: {error}") from error
+        raise UsageError(f"{weights} does not hold timm's resnet{network.depth}: {error}") from error
     if (classifier := classifier_of(model)) and classifier.units == len(head[1]):
         classifier.set_weights(head)
     return model
 
 
-def _download(depth: int) -> Path:
+def download(name: str) -> Path:
+    """The file of one of `REVISIONS`. Once it is in the hub's cache, no network is needed."""
     from huggingface_hub import hf_hub_download
 
-    repository = f"timm/resnet{depth}.a1_in1k"
+    repository = f"timm/{name}"
     try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
+        return Path(hf_hub_download(repository, "model.safetensors", revision=REVISIONS[name]))
     except Exception as error:  # A cut connection raises the errors of whichever HTTP library the hub uses.
         raise UsageError(
             f"Could not download {repository} from huggingface.co ({type(error).__name__}). "

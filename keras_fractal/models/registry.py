@@ -63,8 +63,8 @@ def build(model: str = "fractal", /, *, weights: str | os.PathLike[str] | None =
 
     Args:
         model: A family ("fractal", "resnet", "plain") or a preset; see `list_models`.
-        weights: `None` for random weights, "imagenet", a timm `.safetensors` file, or a file that
-            Keras saved. With timm's weights and other than 1000 `classes`, the classifier is new.
+        weights: `None` for random weights, "imagenet", timm's by name or as a `.safetensors` file, or a file
+            that Keras saved. With timm's weights and other than 1000 `classes`, the classifier is new.
         **arguments: The family's own (see `Fractal` and `ResNet`), and these: `input_shape`,
             `classes`, `include_top`, `pooling`, `classifier_activation` and `name`, as in
             `keras.applications`; `mean` and `std`, by which the model normalises its pixels.

@@ -15,6 +15,15 @@ FORMAT_VERSION = 2
 # What format 1 did where it stored null or nothing. It left a network's arguments to `build`.
 FORMAT_1: Values = {"weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
 FORMAT_1 |= {"folders": "literal", "fit": "centre", "decoding": "plain", "bits": 16, "background": 255}
+FORMAT_1 |= {
+    "head": "zeros",
+    "frozen": 0,
+    "stage_decay": 1.0,
+    "balance": 0.0,
+    "minutes": 0.0,
+    "steps": 0,
+    "patience": 0,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,6 +38,15 @@ class Display(keras.callbacks.Callback):
             f"Precision: {policy_name(trainer.dtype)}. Global batch: {trainer.batches.size}."
             + (f"\nResuming at step {trainer.progress.step} of {trainer.steps}." if trainer.progress.step else "")
         )
+        if trainer.progress.start and not trainer.progress.step:
+            self._say(f"Before fine-tuning: validation {trainer.progress.start['val_accuracy']:.1%}")
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        progress, plan = self.trainer.progress, self.trainer.plan
+        if progress.step < self.trainer.steps and progress.has_stalled(plan.patience):
+            self._say(f"Stopping, since {plan.patience} epochs brought no lower validation loss.")
+        if plan.keep != "last" and (kept := progress.choose(plan.keep)):
+            self._say(f"Keeping epoch {kept['epoch']}." if kept["epoch"] else "No epoch beat the start, which is kept.")
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         # The clock starts after the first step, whose tracing would distort the speed.

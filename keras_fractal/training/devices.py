@@ -59,8 +59,9 @@ class Devices:
     def make_step(self, objective: Objective, optimizer: keras.optimizers.Optimizer) -> Callable[..., Any]:
         """A function that takes some steps, and updates the variables.
 
-        It takes each local replica's `Batch`, stacked over the steps, and 1.0 if this worker wants to
-        stop. It returns each step's loss, logits and labels, and whether any worker wants to stop.
+        It takes each local replica's `Batch`, stacked over the steps; each step's learning rate; and 1.0
+        if this worker wants to stop. It returns each step's loss, logits and labels, and whether any
+        worker wants to stop.
         """
         from keras_fractal.training.jax_step import JaxStep
 

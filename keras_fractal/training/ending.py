@@ -23,10 +23,10 @@ SAMPLES = 8
 
 def score_held_out(trainer: Trainer) -> dict[str, Predictions]:
     """Finishes the model and scores each held-out split. The last is scored as an export computes."""
-    logger.info("Recomputing the batch-norm statistics, and scoring.")
+    logger.info("Scoring the finished model.")
     trainer.finish()
     splits = [trainer.dataset.held_out[name] for name in ("validation", "test") if name in trainer.dataset.held_out]
-    predictions = {split.name: trainer.scorer.predict(split) for split in splits[:-1]}
+    predictions = {split.name: trainer.predict_validation() for split in splits[:-1]}
     set_precision(trainer.model, "float32")
     scorer = Scorer(trainer.model, trainer.devices.compile, trainer.devices.replicas)
     return predictions | {split.name: scorer.predict(split) for split in splits[-1:]}
@@ -61,9 +61,12 @@ def _metrics(trainer: Trainer, predictions: dict[str, Predictions]) -> dict[str,
         split = list(predictions)[-1]
         metrics = {"split": split, **score(predictions[split], validation.outcomes if validation else None)}
         metrics.get("anytime", {}).pop("curve", None)
-    if validation and (best := trainer.best):
+    if validation and (best := trainer.progress.choose("best")):
         metrics |= {"validation": accuracies(validation.correct)}
         metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}
+    if trainer.progress.start:
+        metrics["start_val_accuracy"] = trainer.progress.start["val_accuracy"]
+    metrics["kept_epoch"] = trainer.progress.choose(trainer.plan.keep).get("epoch")
     devices, progress, precision = trainer.devices, trainer.progress, policy_name(trainer.dtype)
     return metrics | {
         "train_seconds": round(progress.seconds, 2),

@@ -17,19 +17,21 @@ class JaxStep:
         self.variables = objective.weights, objective.statistics, optimizer.variables
         self._compiled = jax.jit(self._step, donate_argnums=0)
 
-    def __call__(self, shares: dict[int, Batch], stop: Any) -> tuple[Any, Any]:
+    def __call__(self, shares: dict[int, Batch], rates: Any, stop: Any) -> tuple[Any, Any]:
         state, results = [[variable.value for variable in group] for group in self.variables], []
         # JAX queues these without waiting. Inside a compiled loop, its convolutions are far slower on a CPU.
-        for step in range(len(shares[0].labels)):
-            state, result = self._compiled(state, jax.tree.map(operator.itemgetter(step), shares[0]))
+        for step, rate in enumerate(rates):
+            state, result = self._compiled(state, jax.tree.map(operator.itemgetter(step), shares[0]), rate)
             results.append(result)
         for variable, value in zip(keras.tree.flatten(self.variables), keras.tree.flatten(state), strict=True):
             variable.assign(value)
         return list(zip(*results, strict=True)), stop
 
-    def _step(self, state: list[Any], batch: Batch) -> tuple[list[Any], Any]:
+    def _step(self, state: list[Any], batch: Batch, rate: Any) -> tuple[list[Any], Any]:
         weights, statistics, slots = state
-        with keras.StatelessScope(list(zip(self.optimizer.variables, slots, strict=True))):
+        pairs = list(zip(self.optimizer.variables, slots, strict=True))
+        slots = [rate if variable is self.optimizer.learning_rate else slot for variable, slot in pairs]
+        with keras.StatelessScope(pairs):
             scale = jax.numpy.float32(self.optimizer.scale_loss(1.0))
         loss, backward, (logits, statistics) = jax.vjp(
             lambda weights: self.objective(weights, statistics, batch), weights, has_aux=True

@@ -30,14 +30,23 @@ class Batch(NamedTuple):
 class Objective:
     """The loss as a pure function of the weights, which each backend differentiates in its own way.
 
+    Args:
+        model: A classifier from `build`.
+        plan: What to minimise.
+        counts: The number of training images in each class.
+        start: The tensor of the model that a batch's images stand for, if not its input.
+
     Attributes:
+        handicaps: What training adds to each class's logit. A rare class must then win by a wider margin
+            (Menon et al., arXiv 2007.07314).
         weights: The variables that the optimizer moves.
         statistics: The other weights, which the forward pass updates.
     """
 
-    def __init__(self, model: keras.Model, plan: Plan) -> None:
+    def __init__(self, model: keras.Model, plan: Plan, counts: np.ndarray, start: Tensor = None) -> None:
         self.plan, self.sampler = plan, sampler_of(model)
-        self.network = keras.Model(model.inputs[0], model.layers[-1].input)
+        self.network = keras.Model(model.inputs[0] if start is None else start, model.layers[-1].input)
+        self.handicaps = plan.balance * np.log(np.where(counts, counts / counts.max(), 1), dtype="float32")
         self.weights, self.statistics = model.trainable_weights, model.non_trainable_weights
         self._generators = seed_states(model)
         places = {id(variable): i for i, variable in enumerate(model.non_trainable_variables)}
@@ -62,8 +71,9 @@ class Objective:
         with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
             logits = self.logits(batch.images, path)
         targets = ops.one_hot(batch.labels, logits.shape[-1], dtype="float32")
-        targets = targets * (1 - self.plan.label_smoothing) + self.plan.label_smoothing / logits.shape[-1]
-        loss = -ops.sum(targets * ops.log_softmax(logits)) / self.plan.batch_size
+        # Smoothed evenly, the many labels of a common class would all speak for the rare ones.
+        targets = targets * (1 - self.plan.label_smoothing) + self.plan.label_smoothing * ops.softmax(self.handicaps)
+        loss = -ops.sum(targets * ops.log_softmax(logits + self.handicaps)) / self.plan.batch_size
         return loss, (logits, [scope.get_current_value(variable) for variable in self.statistics])
 
     def logits(self, images: Tensor, path: Path | None) -> Tensor:

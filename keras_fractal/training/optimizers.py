@@ -9,13 +9,14 @@ from keras import ops
 
 from keras_fractal.config.plan import Plan
 from keras_fractal.layers.kernels import Tensor
+from keras_fractal.models.parts import layers_by_stage
 
 # The shares of a run after which the rate falls tenfold.
 DROPS = {"halving": [1 - 0.5**k for k in range(1, 11)], "quarters": [1 / 2, 3 / 4], "thirds": [1 / 3, 2 / 3]}
 
 
-@dataclasses.dataclass
-class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+@dataclasses.dataclass(frozen=True)
+class Schedule:
     """A linear rise and fall, or the papers' tenfold drops after a warm-up at a tenth of the peak."""
 
     kind: str
@@ -23,16 +24,13 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     steps: int
     warmup: int = 0
 
-    def __call__(self, step: Tensor) -> Tensor:
-        step = ops.cast(step, "float32")
+    def __call__(self, step: int) -> float:
         if self.kind == "linear":
-            rise, fall = (step + 1) / (self.warmup + 1), (self.steps - step) / max(self.steps - self.warmup, 1)
-            return self.peak * ops.minimum(rise, fall)
-        drops = sum(ops.cast(step >= round(share * self.steps), "float32") for share in DROPS[self.kind])
-        return self.peak * 0.1 ** (drops + ops.cast(step < self.warmup, "float32"))
-
-    def get_config(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+            return self.peak * min(
+                (step + 1) / (self.warmup + 1), (self.steps - step) / max(self.steps - self.warmup, 1)
+            )
+        drops = sum(step >= round(share * self.steps) for share in DROPS[self.kind])
+        return self.peak * 0.1 ** (drops + (step < self.warmup))
 
 
 class FusedSGD(keras.optimizers.SGD):
@@ -49,6 +47,50 @@ class FusedSGD(keras.optimizers.SGD):
             grad=gradient,
             momentum=self.momentum,
             use_nesterov=self.nesterov,
+        )
+
+
+class ScaledAdam(keras.optimizers.Adam):
+    """Adam whose rate for a convolution kernel is in proportion to the kernel's size.
+
+    Batch norm hides that size, and one set of published weights has kernels ten times those of another.
+
+    Args:
+        learning_rate: The rate of a kernel whose entries are `USUAL_SIZE`, and of the other weights.
+        shares: A further factor for each weight, by its `id`.
+    """
+
+    USUAL_SIZE = 0.02
+
+    def __init__(self, learning_rate: float, shares: dict[int, float], **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self._share_of = shares.get
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        self.shares = [self._share_of(id(variable), 1.0) for variable in variables]
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        rate = learning_rate * self.shares[index]
+        if len(variable.shape) == 4:
+            sample = variable[:, :, :32]
+            rate *= ops.sqrt(ops.mean(sample * sample)) / self.USUAL_SIZE
+        if keras.backend.backend() != "tensorflow":
+            return super().update_step(gradient, variable, rate)
+        import tensorflow as tf
+
+        step = ops.cast(self.iterations + 1, "float32")
+        slots = {"var": variable, "m": self._momentums[index].value, "v": self._velocities[index].value}
+        tf.raw_ops.ResourceApplyAdam(  # One pass over the weight, where Keras takes a dozen.
+            **{name: slot.handle for name, slot in slots.items()},
+            beta1_power=self.beta_1**step,
+            beta2_power=self.beta_2**step,
+            lr=rate,
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
         )
 
 
@@ -111,8 +153,14 @@ class Muon(keras.optimizers.Optimizer):
         return [kernel * scale - rate * ops.reshape(ops.cast(x, "float32"), kernel.shape), momentum]
 
 
-def make_optimizer(plan: Plan, rate: Schedule, dtype: str) -> keras.optimizers.Optimizer:
-    """The optimizer of a plan, for a run that computes in `dtype`."""
+def make_optimizer(plan: Plan, model: keras.Model, dtype: str) -> keras.optimizers.Optimizer:
+    """The optimizer of a plan, for a run that computes in `dtype`. The loop sets its rate in each step."""
+    rate = float(plan.learning_rate)
+    if plan.optimizer == "scaled_adam":
+        shares: dict[int, float] = {}
+        for distance, layers in enumerate(reversed(layers_by_stage(model)[:-1])):
+            shares |= {id(weight): plan.stage_decay**distance for layer in layers for weight in layer.weights}
+        return ScaledAdam(rate, shares)
     if plan.optimizer == "muon":
         return Muon(rate, "bfloat16" if dtype == "bfloat16" else "float32")
     if plan.optimizer == "adam":

@@ -1,24 +1,27 @@
 """Where a run's first weights come from, and the model that starts with them."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from keras_fractal.config.network import arguments
 from keras_fractal.config.plan import Plan, Values
 from keras_fractal.config.settings import NETWORK
 from keras_fractal.data.dataset import Dataset
-from keras_fractal.errors import UsageError
+from keras_fractal.errors import UsageError, some
 from keras_fractal.models import pretrained
-from keras_fractal.models.parts import classifier_of
 from keras_fractal.models.registry import build
 from keras_fractal.runs.folder import RunFolder
 from keras_fractal.runs.run import Run
 
 # Settings that change no weight's shape or meaning, and so may differ from an earlier run's.
 REGULARISERS = {"local_drop", "global_drop", "dropout"}
+# A run that carries another on takes all its epochs, whatever cut the other short.
+WHOLE_LENGTH: Values = {"minutes": 0.0, "steps": 0, "patience": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +40,8 @@ class Origin:
         folder = RunFolder(path.parent if path.name == "model.keras" else path)
         if not (folder.model.is_file() and folder.config.is_file()):
             raise UsageError(
-                "`weights` must be `imagenet`, a timm .safetensors file, a finished run folder, or the model.keras "
-                f"inside one. Received: {weights!r}."
+                f"`weights` must be `imagenet`, {', '.join(pretrained.REVISIONS)}, a timm .safetensors file, a "
+                f"finished run folder, or the model.keras inside one. Received: {weights!r}."
             )
         return cls(run=Run(folder.path))
 
@@ -62,22 +65,40 @@ class Origin:
         """Whether `values` ask for the earlier run itself, with more epochs and perhaps another rate."""
         if not self.run or values.get("epochs", 0) <= self.run.plan.epochs:
             return False
-        return self.run.plan.differences(values).keys() <= {"weights", "epochs", "learning_rate"}
+        return self.run.plan.differences(values).keys() <= {"weights", "epochs", "learning_rate", *WHOLE_LENGTH}
+
+    def new_classes(self, dataset: Dataset) -> np.ndarray:
+        """Whether each class is one that the weights do not know."""
+        return ~np.isin(dataset.class_names, self.run.class_names if self.run else [])
 
     def build_model(self, plan: Plan, dataset: Dataset) -> keras.Model:
-        """The float32 model with which a run starts. Its classifier is new unless the classes are the same."""
+        """The float32 model with which a run starts. A class that an earlier run knew keeps its output, by name."""
         scaling = self.run.config if self.run else dataset
         model = build_planned(plan, dataset, scaling.mean, scaling.std, self.timm)
-        classifier = classifier_of(model)
-        same_classes = self.run and self.run.class_names == dataset.class_names
+        if not plan.weights:
+            return model
+        # A new class starts at zero, and so sends no noise into the trained layers.
+        kernel, bias = (np.zeros_like(weight) for weight in model.layers[-2].get_weights())
         if self.run:
-            for new, old in zip(_weighted(model), _weighted(self.run.model), strict=True):
-                if new is not classifier or same_classes:
-                    new.set_weights(old.get_weights())
-        if classifier and plan.weights and not same_classes:
-            # A classifier of zeros sends no noise into the trained layers.
-            classifier.set_weights([0 * weight for weight in classifier.get_weights()])
+            *body, classifier = _weighted(self.run.model)
+            for new, old in zip(_weighted(model), body, strict=False):
+                new.set_weights(old.get_weights())
+            known = ~self.new_classes(dataset)
+            places = [self.run.class_names.index(name) for name in itertools.compress(dataset.class_names, known)]
+            kernel[:, known], bias[known] = (weight[..., places] for weight in classifier.get_weights())
+        model.layers[-2].set_weights([kernel, bias])
         return model
+
+    def describe(self, dataset: Dataset) -> str:
+        """What a fine-tuning keeps of an earlier run."""
+        assert self.run
+        added = list(itertools.compress(dataset.class_names, self.new_classes(dataset)))
+        dropped = sorted(set(self.run.class_names) - set(dataset.class_names))
+        line = (
+            f"Fine-tuning {self.run.folder.path}: {len(dataset.class_names) - len(added)} classes keep their outputs."
+        )
+        line += f" New: {some(added)}." if added else ""
+        return line + (f" Dropped, since the data lacks them: {some(dropped)}." if dropped else "")
 
 
 def build_planned(

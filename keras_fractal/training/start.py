@@ -5,18 +5,19 @@ from pathlib import Path
 
 import keras
 
-from keras_fractal.config import recipes
+from keras_fractal.config import choice, recipes
 from keras_fractal.config.data import Prepared, open_data, prepare
 from keras_fractal.config.network import make_plan, model_name
 from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Hardware
+from keras_fractal.data import splitting
 from keras_fractal.data.opening import data_name
 from keras_fractal.errors import UsageError, check_choice
-from keras_fractal.models.pretrained import is_timm
+from keras_fractal.models.pretrained import is_named, is_timm
 from keras_fractal.runs.folder import RunFolder
 from keras_fractal.runs.formats import Identity, refuse
 from keras_fractal.training.devices import Devices
-from keras_fractal.training.origin import Origin
+from keras_fractal.training.origin import WHOLE_LENGTH, Origin
 
 
 def open_devices(wanted: Hardware) -> Devices:
@@ -35,7 +36,11 @@ def open_devices(wanted: Hardware) -> Devices:
 
 
 def default_folder(given: Values, suffix: str = "") -> Path:
-    """runs/<data>-<model>."""
+    """runs/<data>-<model>. Where the data is still to choose the model, it is a folder that either choice made."""
+    if choice.is_open(given):
+        pretrained = default_folder(given | {"weights": choice.PRETRAINED[0]}, suffix)
+        if any(pretrained.glob("*.json")):
+            return pretrained
     weights = given.get("weights", "")
     if weights and not is_timm(weights) and not suffix:
         # The earlier run, which names the model, may have moved since this one began.
@@ -52,18 +57,21 @@ def new_plan(given: Values, may_carry_on: bool = False) -> Prepared:
     """The recipe's plan and its divided data. A longer version of an earlier run has that run's plan and splits."""
     origin = Origin.find(given.get("weights", ""))
     if may_carry_on and origin.run and origin.is_lengthened_by(given):
-        values = origin.run.plan.values() | given
+        values = origin.run.plan.values() | WHOLE_LENGTH | given
         source = open_data(values)
         if source.fingerprint() == origin.run.config.data_fingerprint:
             return Prepared(make_plan(values | {"data": source.name}), origin.run.config.divide(source))
     values = origin.inherit(given)
-    return prepare(values, open_data(values), origin.channels)
+    splitting.check_classes(source := open_data(values))
+    network, why = choice.choose_network(source, values) if choice.is_open(values) else ({}, "")
+    origin = Origin.find(network["weights"]) if network else origin
+    return prepare(values | network, source, origin.channels, why)
 
 
 def stored_plan(stored: Identity, given: Values, what: str, mend: str = "") -> Prepared:
     """The plan that was stored, which no recipe touches, and its divided data. Refuses other settings or data."""
     differences, first = stored.plan.differences(given), stored.plan.weights
-    if "weights" in differences and not {first, given["weights"]} & {"", "imagenet"}:
+    if "weights" in differences and all(name and not is_named(name) for name in (first, given["weights"])):
         then, now = (Path(path).expanduser().resolve() for path in (first, given["weights"]))
         if then == now or (not then.exists() and now.exists()):  # Spelt otherwise, or moved.
             del differences["weights"]

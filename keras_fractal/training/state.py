@@ -23,6 +23,7 @@ class Progress:
         history: A row for each finished epoch.
         loss_sum: The sum of the losses of this epoch's steps.
         correct: The number of this epoch's images that were classified right.
+        start: How the first weights did on the validation images, if the run has to beat them.
     """
 
     step: int = 0
@@ -30,6 +31,22 @@ class Progress:
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     loss_sum: float = 0.0
     correct: int = 0
+    start: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def choose(self, keep: str) -> dict[str, float]:
+        """The row of the epoch that the setting `keep` stands for; of equals, the last. Empty if there is none."""
+        rows = [row for row in reversed(self.history) if "val_accuracy" in row]
+        if keep == "best":
+            return max(rows, key=lambda row: row["val_accuracy"], default={})
+        if keep == "surest":
+            no_worse = [row for row in rows if row["val_accuracy"] >= self.start["val_accuracy"]]
+            return min(no_worse, key=lambda row: row["val_loss"], default=self.start)
+        return self.history[-1] if self.history else {}
+
+    def has_stalled(self, patience: int) -> bool:
+        """Whether the last `patience` epochs brought no lower validation loss."""
+        losses = [row.get("val_loss", 0.0) for row in self.history]
+        return 0 < patience < len(losses) and min(losses[-patience:]) >= min(losses[:-patience])
 
 
 class State:
@@ -48,7 +65,7 @@ class State:
         owners = {weight.path.replace("/", "_"): name for name, weight in weights.items()}
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         slots = []
-        for variable in inner.variables:
+        for variable in (variable for variable in inner.variables if variable is not inner.learning_rate):
             path, _, kind = variable.name.rpartition("_")
             slots.append((f"{owners[path]}/{kind}" if path in owners else variable.name, variable))
         self.groups = {"weight": weights, "optimizer": _numbered(slots)}

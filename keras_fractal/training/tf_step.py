@@ -22,20 +22,21 @@ class TensorFlowStep:
         self.replica_pass = tf.function(self._pass, jit_compile=True, autograph=False) if xla else self._pass
         self.traced = tf.function(self._steps, autograph=False)
 
-    def __call__(self, shares: dict[int, Batch], stop: Any) -> tuple[Any, Any]:
-        return self.traced(shares, stop)
+    def __call__(self, shares: dict[int, Batch], rates: Any, stop: Any) -> tuple[Any, Any]:
+        return self.traced(shares, rates, stop)
 
-    def _steps(self, shares: dict[int, Batch], stop: tf.Tensor) -> tuple[Any, tf.Tensor]:
+    def _steps(self, shares: dict[int, Batch], rates: tf.Tensor, stop: tf.Tensor) -> tuple[Any, tf.Tensor]:
         if self.objective.plan.steps_per_call == 1:
-            results = [result[None] for result in self._step(tf.nest.map_structure(lambda x: x[0], shares))]
+            results = [result[None] for result in self._step(tf.nest.map_structure(lambda x: x[0], (shares, rates)))]
         else:
             dtypes = tf.float32, tf.float32, tf.int32
-            results = tf.map_fn(self._step, shares, parallel_iterations=1, fn_output_signature=dtypes)
+            results = tf.map_fn(self._step, (shares, rates), parallel_iterations=1, fn_output_signature=dtypes)
         votes = self.strategy.experimental_distribute_values_from_function(lambda context: stop)
         return results, self.strategy.reduce("sum", votes, None)
 
-    def _step(self, shares: dict[int, Batch]) -> tuple[tf.Tensor, ...]:
-        strategy, variables = self.strategy, self.objective.statistics
+    def _step(self, inputs: tuple[dict[int, Batch], tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        strategy, variables, (shares, rate) = self.strategy, self.objective.statistics, inputs
+        self.optimizer.learning_rate.assign(rate)
         batch = strategy.experimental_distribute_values_from_function(lambda at: shares[at.replica_id_in_sync_group])
         loss, logits, statistics = strategy.run(self._update, (batch,))
         if strategy.num_replicas_in_sync > 1:

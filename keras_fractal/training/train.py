@@ -10,6 +10,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import keras
 import numpy as np
 
 import keras_fractal
+from keras_fractal.config import choice
 from keras_fractal.config.data import Prepared
 from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Settings
@@ -29,6 +31,7 @@ from keras_fractal.runs.folder import RunFolder, check_ours, locked
 from keras_fractal.runs.formats import Config, Identity, refuse
 from keras_fractal.runs.run import Run, export_root
 from keras_fractal.training import start
+from keras_fractal.training.budget import fit_to_minutes
 from keras_fractal.training.callbacks import Display, Record, pausing_on_signals
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.ending import close_run, score_held_out
@@ -61,10 +64,12 @@ def train(
     Raises:
         SystemExit: After SIGINT or SIGTERM, once the checkpoint is saved.
     """
-    given = Settings(**settings)
+    given, began = Settings(**settings), time.monotonic()
     devices = start.open_devices(given)
     folder = RunFolder(Path(run_dir or start.default_folder(given.for_plan())).expanduser())
     stored, prepared = _plan(folder, given.for_plan(), devices)
+    if not run_dir and not stored and choice.is_open(given.for_plan()):
+        folder = RunFolder(start.default_folder(prepared.plan.values()))
     if stored:
         export, export_dir = (
             bool(export_dir) or stored.export if export is None else export,
@@ -97,15 +102,19 @@ def train(
         chiefs = Identity.from_json(json.loads(devices.from_chief(json.dumps(identity.to_json()).encode)), "The plan")
         chiefs.check_data(prepared.source, what := "The chief has started another run than this worker")
         refuse(what, chiefs.plan.differences(prepared.plan.values()).values())
-        if not devices.is_chief:
+        if devices.is_chief:
+            sys.stderr.writelines(f"{note}\n" for note in prepared.notes)
+        else:
             prepared = dataclasses.replace(prepared, source=chiefs.divide(prepared.source))
         trainer = _prepare(folder, stored, prepared, devices, metrics)
+        if prepared.plan.minutes and not prepared.plan.steps:
+            trainer.plan = fit_to_minutes(trainer, began, stretch=given.epochs is None)
+            prepared = dataclasses.replace(prepared, plan=trainer.plan)
         if devices.is_chief:
             config = dataclasses.replace(stored, plan=prepared.plan) if stored else _config(prepared, trainer)
             write_json(folder.config, dataclasses.replace(config, **wishes).to_json())
             if prepared.survey and (copies := prepared.survey.list_copies(prepared.source)):
                 write_json(folder.copies, copies)
-            sys.stderr.writelines(f"{note}\n" for note in prepared.notes)
             if export:
                 target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
         _fit(trainer, folder, callbacks)
@@ -143,8 +152,6 @@ def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devic
             raise UsageError(f"To carry on, {checkpoint} is needed. To fine-tune the model, add --optimizer=adam.")
         logger.info("Carrying on from %s, with its optimizer.", earlier.folder.path)
         saved = b"+" + checkpoint.read_bytes()
-    elif earlier:
-        logger.info("Fine-tuning the model of %s.", earlier.folder.path)
     if not saved and folder.model.exists():
         raise UsageError(f"{folder.path} has a model but no checkpoint, so nothing resumes. Pass a new `run_dir`.")
     dataset = prepared.load(stored.input_shape[2] if stored else origin.channels)
@@ -157,6 +164,10 @@ def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devic
     if saved:
         with reading(checkpoint, "Put back a copy, or delete it to start again."):
             trainer.state.restore(saved[1:])
+    else:
+        if earlier:
+            logger.info(origin.describe(dataset))
+        trainer.begin(origin.new_classes(dataset))
     return trainer
 
 

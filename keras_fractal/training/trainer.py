@@ -1,6 +1,6 @@
 """The training loop, for every backend."""
 
-import functools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,11 +13,14 @@ from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.errors import UsageError
-from keras_fractal.evaluation.predictions import Scorer
+from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.models.calibration import calibrate, measure
 from keras_fractal.models.compiling import compiled
+from keras_fractal.models.parts import layers_by_stage, stages_of
 from keras_fractal.models.precision import set_precision
 from keras_fractal.training.devices import Devices
+from keras_fractal.training.head import fit_classifier
+from keras_fractal.training.kept import Features, KeptBatches, keep
 from keras_fractal.training.objective import Batch, Objective
 from keras_fractal.training.optimizers import Schedule, make_optimizer
 from keras_fractal.training.state import Progress, State
@@ -36,6 +39,7 @@ class Trainer:
         dataset: The images.
         devices: Where to train.
         metrics: Keras metrics of labels and probabilities, to log beside the loss and the accuracy.
+        shared: The kept features of other trainers that began with the same weights and images.
 
     Attributes:
         state: All that a checkpoint holds.
@@ -43,7 +47,13 @@ class Trainer:
     """
 
     def __init__(
-        self, model: keras.Model, plan: Plan, dataset: Dataset, devices: Devices, metrics: Sequence[Any] = ()
+        self,
+        model: keras.Model,
+        plan: Plan,
+        dataset: Dataset,
+        devices: Devices,
+        metrics: Sequence[Any] = (),
+        shared: dict[int, Features] | None = None,
     ) -> None:
         if plan.batch_size < 2 * devices.replicas:
             raise UsageError(
@@ -51,33 +61,49 @@ class Trainer:
                 f"Received: {plan.batch_size}."
             )
         self.model, self.plan, self.dataset, self.devices, self.pause = model, plan, dataset, devices, False
-        self.batches = Batches(
-            dataset, plan.batch_size, plan.seed, plan.augment, plan.shift, plan.min_area, plan.mirror
-        )
-        self.steps, self.dtype = plan.epochs * self.batches.per_epoch, devices.dtype(plan.precision)
-        self.schedule = Schedule(plan.schedule, plan.learning_rate, self.steps, plan.warmup_steps)
+        self.dtype = devices.dtype(plan.precision)
         set_precision(model, self.dtype)
+        images = Batches(dataset, plan.batch_size, plan.seed, plan.augment, plan.shift, plan.min_area, plan.mirror)
+        self.batches = keep(model, plan, images, {} if shared is None else shared)
+        self.entry = stages_of(model)[plan.frozen - 1].output if isinstance(self.batches, KeptBatches) else None
+        self.scorer = Scorer(model, devices.compile, devices.replicas, live=True, start=self.entry)
+        self._frozen = [layer for layers in layers_by_stage(model)[: plan.frozen] for layer in layers]
+        for layer in self._frozen:
+            layer.trainable = False
         with devices.scope():
-            self.optimizer = scaled = make_optimizer(plan, self.schedule, self.dtype)
+            self.optimizer = scaled = make_optimizer(plan, model, self.dtype)
             if self.dtype == "float16":
                 scaled = keras.optimizers.LossScaleOptimizer(self.optimizer)
             scaled.build(model.trainable_variables)
         self.metrics = [keras.metrics.get(metric) for metric in metrics if metric not in ("accuracy", "acc")]
-        self.state, self.objective = State(model, scaled, self.metrics), Objective(model, plan)
+        counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
+        self.state, self.objective = State(model, scaled, self.metrics), Objective(model, plan, counts, self.entry)
         self.take_steps = devices.make_step(self.objective, scaled)
-        self.scorer = Scorer(model, devices.compile, devices.replicas, live=True)
-        self._measure = compiled(model, functools.partial(measure, model))
+        self._measure = compiled(model, lambda batch: measure(model, batch, self.entry))
+
+    @property
+    def steps(self) -> int:
+        """The length of the schedule."""
+        whole = self.plan.epochs * self.batches.per_epoch
+        return min(self.plan.steps or whole, whole)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The learning rate of each step."""
+        return Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)
 
     @property
     def progress(self) -> Progress:
         """How far the training has come."""
         return self.state.progress
 
-    @property
-    def best(self) -> dict[str, float] | None:
-        """The row of the epoch with the best validation accuracy; of equals, the last."""
-        rows = [row for row in reversed(self.progress.history) if "val_accuracy" in row]
-        return max(rows, key=lambda row: row["val_accuracy"], default=None)
+    def begin(self, new: np.ndarray) -> None:
+        """Readies the first weights of a run: fits the outputs that are `new`, and notes the score to beat."""
+        if self.plan.head == "linear" and new.any():
+            fit_classifier(self.model, new, self.batches, self.entry, self.objective.handicaps, self.devices)
+        if self.plan.keep == "surest":
+            self.progress.start = {"epoch": 0, **self._score()}
+            self.state.best_weights = self.model.get_weights()
 
     def fit(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> bool:
         """Trains on from the step that it has reached. Returns False if it paused before the end."""
@@ -86,14 +112,19 @@ class Trainer:
         listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.plan.epochs, steps=per_epoch)
         listeners.on_train_begin()
         mark, first = time.monotonic(), progress.step
+        next(self.batches.for_calibration())  # Kept features are computed here, and not in a loader's thread.
         for shares in prefetch(self._load, self._calls(), max(THREADS // 2, 1)):
+            if model.stop_training or progress.has_stalled(self.plan.patience):
+                break
             epoch, position = divmod(progress.step, per_epoch)
             if not position or progress.step == first:
                 listeners.on_epoch_begin(epoch)
             listeners.on_train_batch_begin(position)
-            results, paused = self.take_steps(shares, np.float32(self.pause))
+            steps = range(progress.step, progress.step + len(next(iter(shares.values())).labels))
+            rates = np.array(list(map(self.schedule, steps)), "float32")
+            results, paused = self.take_steps(shares, rates, np.float32(self.pause))
             logs = self._count(*map(np.asarray, results))
-            ends_epoch = progress.step % per_epoch == 0
+            ends_epoch = progress.step % per_epoch == 0 or progress.step == self.steps
             if ends_epoch:
                 self._close_epoch(logs)
             progress.seconds += time.monotonic() - mark
@@ -103,17 +134,36 @@ class Trainer:
                 listeners.on_epoch_end(epoch, {k: v for k, v in progress.history[-1].items() if k != "epoch"})
             if paused:
                 return False
-            if model.stop_training:
-                break
         listeners.on_train_end(progress.history[-1] if progress.history else None)
         return True
+
+    def rehearse(self, step: int) -> None:
+        """Takes one call's steps at a rate of zero, so that they can be timed. The state must then be restored."""
+        steps = range(step, step + self.plan.steps_per_call)
+        np.asarray(self.take_steps(self._load(steps), np.zeros(len(steps), "float32"), np.float32(0))[0][0])
+
+    def validate(self) -> dict[str, float]:
+        """Recomputes the statistics, and scores the validation images if there are any."""
+        if "validation" not in self.dataset.held_out:
+            return {}
+        # A column's moving statistics are too stale, at a high rate, to show how good it is.
+        calibrate(self.model, self.batches.for_calibration(256), self._measure)
+        return self._score()
+
+    def predict_validation(self) -> Predictions:
+        """What the model says of the validation images at this moment."""
+        batches = self.batches.in_order("validation", self.scorer.batch_size)
+        return self.scorer.predict(self.dataset.held_out["validation"], batches)
 
     def finish(self) -> None:
         """Takes the chosen epoch's weights, and recomputes the statistics with dropout off."""
         del self.model.optimizer
         if self.state.best_weights:
             self.model.set_weights(self.state.best_weights)
-        calibrate(self.model, self.batches.for_calibration(), self._measure)
+        if self.plan.keep != "surest":  # That model must stay the one that earned its score.
+            calibrate(self.model, self.batches.for_calibration(), self._measure)
+        for layer in self._frozen:
+            layer.trainable = True
         self.check_weights()
 
     def check_weights(self) -> None:
@@ -125,7 +175,8 @@ class Trainer:
         """The steps of each call that is left. No call crosses the end of an epoch."""
         step = self.progress.step
         while step < self.steps:
-            count = min(self.plan.steps_per_call, self.batches.per_epoch - step % self.batches.per_epoch)
+            left = min(self.batches.per_epoch - step % self.batches.per_epoch, self.steps - step)
+            count = min(self.plan.steps_per_call, left)
             yield range(step, step + count)
             step += count
 
@@ -153,27 +204,27 @@ class Trainer:
         logs = {"loss": progress.loss_sum / steps, "accuracy": progress.correct / (steps * self.batches.size)}
         return logs | {metric.name: float(metric.result()) for metric in self.metrics}
 
+    def _score(self) -> dict[str, float]:
+        predictions = self.predict_validation()
+        full, labels = predictions.probabilities[-1], predictions.labels
+        row = {"val_loss": float(-np.log(np.maximum(full[np.arange(len(full)), labels], 1e-12)).mean())}
+        *columns, row["val_accuracy"] = predictions.correct.mean(1).tolist()
+        for metric in self.metrics:
+            metric.reset_state()
+            row[f"val_{metric.name}"] = float(metric(labels, full))
+            metric.reset_state()
+        return row | {f"val_accuracy_column_{column}": accuracy for column, accuracy in enumerate(columns, 1)}
+
     def _close_epoch(self, logs: dict[str, float]) -> None:
         self.check_weights()
         progress = self.progress
-        row = {"epoch": progress.step // self.batches.per_epoch, **logs}
-        row["learning_rate"] = float(self.schedule(progress.step - 1))
-        if split := self.dataset.held_out.get("validation"):
-            # A column's moving statistics are too stale, at a high rate, to show how good it is.
-            calibrate(self.model, self.batches.for_calibration(256), self._measure)
-            predictions = self.scorer.predict(split)
-            full = predictions.probabilities[-1]
-            row["val_loss"] = float(-np.log(np.maximum(full[np.arange(len(full)), split.labels], 1e-12)).mean())
-            *columns, row["val_accuracy"] = predictions.correct.mean(1).tolist()
-            for metric in self.metrics:
-                metric.reset_state()
-                row[f"val_{metric.name}"] = float(metric(split.labels, full))
-            row |= {f"val_accuracy_column_{column}": accuracy for column, accuracy in enumerate(columns, 1)}
+        row = {"epoch": math.ceil(progress.step / self.batches.per_epoch), **logs}
+        row |= {"learning_rate": self.schedule(progress.step - 1), **self.validate()}
         for metric in self.metrics:
             metric.reset_state()
         progress.loss_sum, progress.correct = 0.0, 0
         progress.history.append(row)
-        if self.plan.keep == "best" and self.best is row:
+        if self.plan.keep != "last" and progress.choose(self.plan.keep) is row:
             self.state.best_weights = self.model.get_weights()
 
     def _diverged(self) -> Diverged:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 from tensorflow.python.framework import ops as tf_ops
 
+from keras_fractal.config import choice
 from keras_fractal.config.settings import Settings
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.errors import UsageError, check_range
@@ -19,9 +20,10 @@ from keras_fractal.models.cost import cost
 from keras_fractal.models.precision import set_precision
 from keras_fractal.runs.formats import Identity
 from keras_fractal.training import start
+from keras_fractal.training.kept import Features
 from keras_fractal.training.origin import Origin
 from keras_fractal.training.trainer import Diverged, Trainer
-from keras_fractal.tuning.space import Space
+from keras_fractal.tuning.space import FINE_TUNING, Space
 
 FAILURES = ("over the limit", "diverged", "out of memory", "impossible")
 
@@ -87,6 +89,11 @@ class HyperModel(keras_tuner.HyperModel):
         if not self.devices.on_one_machine:
             raise UsageError("A trial runs on one machine. Share a search through KerasTuner's chief and workers.")
         fixed = given.for_plan()
+        if fixed.get("minutes"):
+            raise UsageError("`minutes` is for one run. Limit a search with `epochs` and `max_trials`.")
+        if not stored and choice.is_open(fixed) and (column or search or set(ranges or ()) - set(FINE_TUNING)):
+            fixed["model"] = "fractal"
+        self.kept: dict[int, Features] = {}
         what = "The folder holds another search"
         self.prepared = start.stored_plan(stored, fixed, what) if stored else start.new_plan(fixed)
         if "validation" not in self.prepared.source.splits:
@@ -133,12 +140,12 @@ class HyperModel(keras_tuner.HyperModel):
             model.set_weights(self.build(hp).get_weights())
         # KerasTuner's checkpoint should hold the weights that earn the score, so it hears only of the end.
         savers = [callback for callback in callbacks if isinstance(callback, SaveBestEpoch)]
-        split = self.dataset.held_out["validation"]
         with _failing(Diverged, "diverged"), _forgetting_gradients():
-            trainer = Trainer(model, self.space.plan(hp), self.dataset, self.devices)
+            trainer = Trainer(model, self.space.plan(hp), self.dataset, self.devices, shared=self.kept)
+            trainer.begin(self.origin.new_classes(self.dataset))
             trainer.fit([callback for callback in callbacks if callback not in savers])
             trainer.finish()
-            correct = trainer.scorer.predict(split).correct
+            correct = trainer.predict_validation().correct
         set_precision(model, "float32")
         results = {"val_accuracy": float(correct[(self.column or 0) - 1].mean()), **size}
         keras.callbacks.CallbackList(savers, model=model).on_epoch_end(len(trainer.progress.history) - 1, results)

@@ -56,6 +56,8 @@ def tune(
     stored, left = _read(folder / SEARCH)
     ranges = left.get("ranges", {}) | dict(arguments.get("ranges") or {})
     hypermodel = HyperModel(**left | {name: v for name, v in arguments.items() if v is not None} | {"ranges": ranges})
+    if not run_dir and not stored:
+        folder = default_folder(hypermodel.prepared.plan.values(), "-search")
     space, tuner = hypermodel.space, tuner or stored.get("tuner", TUNERS[0])
     max_trials, export_dir = max_trials or stored.get("max_trials"), export_dir or stored.get("export_dir")
     kept = {"fixed": list(space.given), "max_trials": max_trials, "export_dir": export_dir and str(export_dir)}

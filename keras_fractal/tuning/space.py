@@ -24,7 +24,10 @@ LIMITS: dict[str, tuple[float, float]] = {
     "depth": (8, MAX_DEPTH),
     "B": (1, MAX_BLOCKS),
     "C": (1, MAX_COLUMNS),
+    "frozen": (0, 4),
+    "stage_decay": (0.0, 1),
 }
+FINE_TUNING = ("learning_rate", "frozen", "stage_decay")
 ON_REQUEST = ("B", "C")
 
 
@@ -71,6 +74,10 @@ class Space:
         """The default, the lowest and the highest value of everything that this network can vary."""
         network, rate = self.network, self.defaults.learning_rate
         usual = {"learning_rate": (rate, rate / 4, rate * 4), "widths": (1.0, 0.5, 2.0)}
+        if self.defaults.optimizer == "scaled_adam":
+            usual["stage_decay"] = (self.defaults.stage_decay, 0.1, 1.0)
+        if frozen := self.defaults.frozen:
+            usual["frozen"] = (frozen, 1, max(frozen, len(network.block_widths()) - 1))
         if not isinstance(network, Fractal):
             return usual | {"depth": (network.depth, *((18, 50) if network.imagenet else (8, 56)))}
         local_drop = float(np.max(network.local_drop))
@@ -91,7 +98,7 @@ class Space:
                 plans = {depth: self.network.plan(depth) for depth in range(low, high + 1)}
                 depths = [depth for depth, plan in plans.items() if plan and units and len(plan[0]) == len(units[0])]
                 values[name] = hp.Choice(name, sorted({default, *depths}), default=default)
-            elif name in ON_REQUEST:
+            elif name in (*ON_REQUEST, "frozen"):
                 values[name] = hp.Int(name, low, high, default=default)
             else:
                 sampling = "log" if name in ("learning_rate", "widths") else "linear"

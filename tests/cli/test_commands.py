@@ -70,7 +70,7 @@ def test_a_mistake_gets_one_message_and_status_2(cli, trained, tmp_path, argumen
 def test_no_network_is_one_message_with_no_chatter(arguments):
     closed = f"http://127.0.0.1:{free_port()}"
     env = {name: closed for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "HF_ENDPOINT")}
-    env |= {"no_proxy": "", "NO_PROXY": "", "TFDS_DATA_DIR": "tfds", "HF_HUB_CACHE": "hub"}
+    env |= {"no_proxy": "", "NO_PROXY": "", "TFDS_DATA_DIR": "tfds", "HF_HUB_OFFLINE": "0"}
     output, errors = finish(start("-m", "keras_fractal", "train", *arguments, env=env), 2)
     assert not output
     assert re.fullmatch(r"keras-fractal: Could not download .*\n", errors)
@@ -97,7 +97,7 @@ def test_a_cut_download_is_one_message(flag):
         url = f"http://127.0.0.1:{server.server_port}/"
         code = "from tensorflow_datasets.image_classification.mnist import MNIST\n"
         code += f"MNIST.URL = {url!r}\nfrom keras_fractal.cli.main import main\nmain()"
-        env = {"HF_ENDPOINT": url, "no_proxy": "127.0.0.1", "TFDS_DATA_DIR": "tfds", "HF_HUB_CACHE": "hub"}
+        env = {"HF_ENDPOINT": url, "no_proxy": "127.0.0.1", "TFDS_DATA_DIR": "tfds", "HF_HUB_OFFLINE": "0"}
         errors = finish(start("-c", code, "train", flag, env=env), 2)[1]
         server.shutdown()
     assert "Traceback" not in errors

@@ -1,10 +1,15 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import keras_fractal as kf
-from tests.helpers import numpy, photo, pixels
+from keras_fractal.config import choice
+from keras_fractal.models import pretrained
+from keras_fractal.training.start import new_plan
+from tests.helpers import numpy, photo, pixels, write_shapes
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="slow to compile on JAX")
 
@@ -68,3 +73,28 @@ def test_imagenet_weights_recognise_a_sample_photograph(name):
     scene, blur = kf.Classifier.of_imagenet(name).classify(["scene.png", "blur.png"], top_k=5)
     assert "palace" in [entry["label"] for entry in scene["top_k"]]
     assert blur["label"] != "palace"
+
+
+def test_the_default_is_pretrained_for_photographs_alone(cli, shapes, monkeypatch):
+    write_shapes(Path("photos"), 6, ["cat", "dog"], size=100)
+    quick = ["--epochs=1", "--noexport", "--precision=float32"]
+    status, _, errors = cli("train", "--data=photos", "--run_dir=offline", "--image_size=16,96", *quick)
+    assert (status, kf.Run("offline").plan.model) == (0, "fractal")
+    assert "could not be downloaded" in errors
+
+    save_file(random_timm_resnet18(pixels(1, 32, 32, 3))[0], "timm.safetensors")
+    monkeypatch.setattr(pretrained, "download", lambda name: Path("timm.safetensors"))
+    assert "--model=fractal" in cli("train", "--data=photos", *quick)[2]
+    plan = kf.Run("runs/photos-resnet18").plan
+    assert (plan.weights, plan.frozen, plan.image_size) == ("resnet18.tv_in1k", 2, (160, 160))
+    assert "Run folder: runs/photos-resnet18" in cli("train", "--data=photos")[1]
+    others = [{"model": "fractal"}, {"C": 2}, {"recipe": "paper"}, {"image_size": 32}, {"data": str(shapes)}]
+    assert {new_plan({"data": "photos"} | given).plan.model for given in others} == {"fractal"}
+    monkeypatch.setattr(choice, "MAX_PRETRAINED_IMAGES", 11)
+    assert new_plan({"data": "photos"}).plan.model == "fractal"
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", pretrained.REVISIONS)
+def test_each_pinned_revision_loads_by_its_name(name):
+    assert kf.build(pretrained.network_of(name), weights=name).get_layer("logits").bias.numpy().any()

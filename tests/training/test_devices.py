@@ -43,7 +43,7 @@ def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
     two = fitted(shapes, strategy="mirrored", xla=True, dropout=0.2, epochs=2)
     assert two.progress.history[1]["loss"] < two.progress.history[0]["loss"]
     assert_identical_replicas(two)
-    arguments = two._load(range(1)), np.float32(0)
+    arguments = two._load(range(1)), np.zeros(1, "float32"), np.float32(0)
     operations = two.take_steps.traced.get_concrete_function(*arguments).graph.get_operations()
     compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
     assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]

@@ -7,7 +7,7 @@ from keras_fractal.config.recipes import resolve
 from keras_fractal.data.sources import Source
 from keras_fractal.models.fractal import Fractal
 from keras_fractal.models.registry import family_arguments
-from keras_fractal.training.optimizers import FusedSGD, Muon, Schedule
+from keras_fractal.training.optimizers import FusedSGD, Muon, ScaledAdam, Schedule
 
 
 def resolved(size=(32, 32), count=50_000, **settings):
@@ -95,9 +95,24 @@ def test_fused_sgd_equals_stock_keras(nesterov):
     start, *gradients = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("float32")
     results = []
     for kind in (FusedSGD, keras.optimizers.SGD):
-        weight, optimizer = keras.Variable(start), kind(Schedule("linear", 0.1, 3), 0.9, nesterov)
+        weight, optimizer = keras.Variable(start), kind(0.1, 0.9, nesterov)
         for gradient in gradients:
             optimizer.apply([keras.ops.convert_to_tensor(gradient)], [weight])
         results.append([variable.numpy() for variable in (weight, *optimizer.variables)])
     for fused, stock in zip(*results, strict=True):
         np.testing.assert_allclose(fused, stock, atol=1e-6)
+
+
+def test_scaled_adam_is_stock_adam_at_a_rate_that_follows_the_kernel_and_the_stage():
+    start, *gradients = np.random.default_rng(0).normal(0, 0.1, (4, 3, 3, 4, 5)).astype("float32")
+    weights = [keras.Variable(value) for value in (start, start[0, 0])]
+    scaled = ScaledAdam(1e-3, {id(weights[0]): 0.5})
+    twins = [(keras.Variable(weight.numpy()), keras.optimizers.Adam(1e-3)) for weight in weights]
+    for gradient in gradients:
+        pair = [keras.ops.convert_to_tensor(g) for g in (gradient, gradient[0, 0])]
+        scaled.apply(pair, weights)
+        twins[0][1].learning_rate = 1e-3 * 0.5 * np.sqrt(np.mean(twins[0][0].numpy() ** 2)) / 0.02
+        for g, (twin, stock) in zip(pair, twins, strict=True):
+            stock.apply([g], [twin])
+    for weight, (twin, _) in zip(weights, twins, strict=True):
+        np.testing.assert_allclose(weight.numpy(), twin.numpy(), atol=1e-6)

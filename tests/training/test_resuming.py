@@ -1,10 +1,8 @@
 """A stored plan fills in what a command leaves open."""
 
 import shutil
-import signal
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 
@@ -12,14 +10,9 @@ import keras_fractal as kf
 from keras_fractal.config import recipes
 from keras_fractal.training import optimizers
 from tests.helpers import assert_same_weights
+from tests.trainers import stopped
 
 SMALL = {"widths": (4,), "C": 1, "epochs": 2, "precision": "float32", "export": False}
-
-
-def stopped(run_dir, **settings):
-    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit):
-        kf.train(run_dir, callbacks=[stop], **settings)
 
 
 def test_new_defaults_spelled_defaults_and_renamed_data_change_nothing(shapes, monkeypatch):
