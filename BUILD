@@ -3,6 +3,7 @@
 py_library(
     name = "library",
     srcs = glob(["keras_fractal/**/*.py"]),
+    data = glob(["keras_fractal/**/*.html"]),
     visibility = ["//visibility:public"],
 )
 

@@ -23,7 +23,8 @@ _HOMES = {
     "Settings": "config.settings",
     "train": "training.train",
     "Run": "runs.run",
-    "Classifier": "prediction",
+    "Classifier": "prediction.classifier",
+    "load": "prediction.classifier",
     "HyperModel": "tuning.hypermodel",
     "tune": "tuning.search",
 }

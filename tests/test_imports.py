@@ -7,7 +7,7 @@ PACKAGE = ROOT / "keras_fractal"
 # Each part may import those on the lines above it.
 ORDER = [
     ["errors"],
-    ["fields", "files"],
+    ["fields", "files", "progress"],
     ["layers"],
     ["models"],
     ["data"],

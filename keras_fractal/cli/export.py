@@ -17,9 +17,11 @@ class Flags(Checked):
         "Export this column alone, as a small model, by default to saved_models/<run name>_column<N>."
     )
     tolerance: float = setting("The accuracy that the anytime signature may lose, as a fraction.", 0.005)
+    target_accuracy: float | None = setting("The accuracy of the answers that are not unsure. Default: the run's.")
 
 
 def run(flags: Flags) -> None:
     from keras_fractal.runs.run import Run
 
-    print(Run(flags.run_dir).export(flags.export_dir, flags.precision, flags.column, flags.tolerance))
+    options = flags.given()
+    print(Run(options.pop("run_dir")).export(**options))

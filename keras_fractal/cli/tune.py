@@ -7,6 +7,7 @@ import ast
 import dataclasses
 import re
 
+from keras_fractal.cli.report import print_table
 from keras_fractal.config.settings import Settings
 from keras_fractal.errors import UsageError
 from keras_fractal.fields import setting
@@ -36,10 +37,7 @@ def run(flags: Flags) -> None:
     rows = tune(ranges=ranges, **arguments)
     hidden = ("defaults", "memory_mb")
     cells = [[_cell(name, value) for name, value in row.items() if name not in hidden] for row in rows]
-    table = [[name for name in row if name not in hidden] for row in rows[:1]] + cells
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print_table([[name for name in row if name not in hidden] for row in rows[:1]] + cells)
 
 
 def _range(text: str) -> tuple[str, list[float]]:

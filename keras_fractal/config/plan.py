@@ -88,6 +88,9 @@ class Plan(Checked):
         "What samples drop-path. Default: NumPy, alike on all backends.", choices=("numpy", "backend")
     )
 
+    target_accuracy: float = _decided(
+        "The accuracy of the answers that are not called unsure. Default: 0.95.", range=(0.0, 1), free=True
+    )
     precision: str = _decided(
         "The default, `auto`, takes 16 bits where the hardware gains from them.",
         choices=("auto", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"),

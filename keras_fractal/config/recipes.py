@@ -16,7 +16,7 @@ from keras_fractal.models.parts import STEMS
 DEFAULTS: Values = {"data": "digits", "archives": "", "train_split": "train", "train_examples": 0, "weights": ""}
 DEFAULTS |= {"folders": "auto", "decoding": "viewer", "bits": 16, "background": 255}
 DEFAULTS |= {"recipe": "fast", "minutes": 0.0, "steps": 0, "seed": 0, "draws": "numpy"}
-DEFAULTS |= {"precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
+DEFAULTS |= {"target_accuracy": 0.95, "precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
 # Images of one size up to this side are used as they are. Others count as photographs.
 MAX_NATIVE_SIDE = 96
 # Sets of tensorflow-datasets that are never mirrored.

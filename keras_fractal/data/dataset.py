@@ -11,6 +11,7 @@ from keras_fractal.data.images import Images, spaced
 from keras_fractal.data.sources import Source
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError
+from keras_fractal.progress import progress
 
 # Random crops come from a copy whose short side is at most this many times the model's.
 CROP_HEADROOM = 2
@@ -45,8 +46,10 @@ class Split:
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
         """Every image once, in order. They must have one shape."""
-        for start in range(0, len(self), size):
-            yield np.stack([self[i] for i in range(start, min(start + size, len(self)))])
+        with progress(None, "Scoring", len(self)) as shown:
+            for start in range(0, len(self), size):
+                yield (batch := np.stack([self[i] for i in range(start, min(start + size, len(self)))]))
+                shown.update(len(batch))
 
 
 @dataclasses.dataclass(frozen=True)

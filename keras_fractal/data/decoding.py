@@ -30,8 +30,8 @@ ORIENTATIONS = {
     8: (True, True, False),
 }
 
-Item = Path | bytes | np.ndarray
-"""A file, its content, or uint8 or uint16 pixels of the shape `[height, width, 1 to 4]`."""
+Item = Path | bytes | Image.Image | np.ndarray
+"""A file, its content, a picture, or uint8 or uint16 pixels of the shape `[height, width, 1 to 4]`."""
 
 
 class UnreadableImage(UsageError):
@@ -82,6 +82,9 @@ class Decoder:
         """The first half of `read`."""
         if isinstance(item, np.ndarray):
             return Raw(item, item.shape[:2])
+        if isinstance(item, Image.Image):
+            item.load()
+            return self._upright(item, self._pixels(item), item.size)
         try:
             return self._decode(item, at_least)
         except UnreadableImage as error:
@@ -115,9 +118,12 @@ class Decoder:
                 image.draft(None, (at_least, at_least))
             image.load()
             pixels = self._pixels(image) if low is False else np.asarray(image, "uint16") << 8 | low
-            swap, rows, columns = ORIENTATIONS.get(self._orientation(image), ORIENTATIONS[1])
-            tags = getattr(image, "tag_v2", {})
-            negative = image.mode.startswith("I;16") and tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+            return self._upright(image, pixels, size)
+
+    def _upright(self, image: Image.Image, pixels: np.ndarray, size: tuple[int, int]) -> Raw:
+        swap, rows, columns = ORIENTATIONS.get(self._orientation(image), ORIENTATIONS[1])
+        tags = getattr(image, "tag_v2", {})
+        negative = image.mode.startswith("I;16") and tags.get(ExifTags.Base.PhotometricInterpretation) == 0
         pixels = (pixels.swapaxes(0, 1) if swap else pixels)[:: -1 if rows else 1, :: -1 if columns else 1]
         return Raw(pixels, size if swap else size[::-1], negative and self.as_viewer)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from keras_fractal.data.decoding import Decoder, Raw, UnreadableImage, read_image, to_pillow
 from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.data.sources import Source
 from keras_fractal.data.store import Store
+from keras_fractal.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Images:
         threaded = THREADS > 1 and len(indices) and max(typical_size(self.source)[:2]) > 64
         numbers = indices.tolist()
         decoded = prefetch(self._decode, numbers) if threaded else map(self._decode, numbers)
-        shown = tqdm(decoded, "Reading", len(numbers), False, unit=" images", disable=None)
+        shown = progress(decoded, "Reading", len(numbers))
         for index, result in zip(numbers, shown, strict=True):
             if isinstance(result, UnreadableImage):
                 self.skipped[index] = self.source.identities[index]

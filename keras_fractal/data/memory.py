@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_fractal.data.decoding import Decoder
 from keras_fractal.data.sources import Source
 from keras_fractal.data.store import Store
 from keras_fractal.errors import UsageError
@@ -19,7 +20,7 @@ def read_pair(images: Any, labels: Any, name: str) -> Source:
     if len(images) != len(labels):
         raise UsageError(f"`data` needs a label for each image. Received: {len(images)} images, {len(labels)} labels.")
     images = images.numpy() if hasattr(images, "numpy") else images
-    return _source(lambda index: _array(images[index]), np.asarray(labels), name)
+    return _source(lambda index: as_array(images[index]), np.asarray(labels), name)
 
 
 def read_dataset(dataset: Any, name: str) -> Source:
@@ -38,15 +39,16 @@ def read_dataset(dataset: Any, name: str) -> Source:
             labels.append(label)
 
     def array(index: int) -> np.ndarray:
-        return _array(np.frombuffer(store[index], layouts[index][0]).reshape(layouts[index][1]))
+        return as_array(np.frombuffer(store[index], layouts[index][0]).reshape(layouts[index][1]))
 
     # A dataset may shuffle anew each time, and is still the same data.
     return _source(array, np.array(labels), name, getattr(dataset, "class_names", ()), ordered=False)
 
 
-def _array(image: Any) -> np.ndarray:
-    if isinstance(image, Image.Image) and image.mode not in ("L", "I;16", "RGB"):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+def as_array(image: Any) -> np.ndarray:
+    """One image as `[height, width, 1 to 4]` numbers."""
+    if isinstance(image, Image.Image) and image.mode not in ("I", "F"):
+        image = Decoder().read_raw(image).pixels
     array = np.asarray(image)
     if (
         array.ndim not in (2, 3)
@@ -61,6 +63,24 @@ def _array(image: Any) -> np.ndarray:
     return np.atleast_3d(array)
 
 
+def scaler(low: float, high: float, is_float: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """What makes uint8 or uint16 pixels of images whose values together run from `low` to `high`."""
+    if not 0 <= low <= high <= (255.5 if is_float else 65535):
+        raise UsageError(
+            f"Pixels must be from 0 to 255, floats from 0 to 1, or 16-bit integers. Received: {low:g} to {high:g}. "
+            "The model normalises them itself."
+        )
+    # Resizing can push floats from 0 to 1 a little over.
+    factor, dtype = 255.0 if high < 1.5 else 1.0, "uint8" if high <= 255.5 else "uint16"
+
+    def to_pixels(image: np.ndarray) -> np.ndarray:
+        if image.dtype in ("uint8", "uint16"):
+            return image
+        return np.minimum(np.round(image * factor), np.iinfo(dtype).max).astype(dtype)
+
+    return to_pixels
+
+
 def _source(
     array: Callable[[int], np.ndarray], labels: np.ndarray, name: str, names: Sequence[str] = (), ordered: bool = True
 ) -> Source:
@@ -71,20 +91,11 @@ def _source(
     for image in map(array, range(len(labels))):
         keys.append(hashlib.sha256(repr(image.shape).encode() + image.tobytes()).hexdigest()[:16])
         extremes.append((0, 255) if image.dtype == "uint8" else (image.min(), image.max()))
-    low, high = np.min(extremes), np.max(extremes)
-    is_float = array(0).dtype.kind == "f"
-    if not 0 <= low <= high <= (255.5 if is_float else 65535):
-        raise UsageError(
-            f"Pixels must be from 0 to 255, floats from 0 to 1, or 16-bit integers. Received: {low:g} to {high:g}. "
-            "The model normalises them itself."
-        )
+    to_pixels = scaler(np.min(extremes), np.max(extremes), array(0).dtype.kind == "f")
     order = np.arange(len(keys)) if ordered else np.lexsort([numbers, np.array(keys)])
 
     def item(index: int) -> np.ndarray:
-        image = array(order[index])
-        if image.dtype in ("uint8", "uint16"):
-            return image
-        return np.round(image * (255.0 if high <= 1.001 else 1.0)).astype("uint8" if high <= 255.5 else "uint16")
+        return to_pixels(array(order[index]))
 
     keys, identities = [keys[i] for i in order], [f"{name}[{i}]" for i in order]
     everything = {"all": np.arange(len(keys))}

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 
 MAX_STAGES = 3
+# The best of thousands of cascades has had some luck, so its loss is counted with this many standard errors on top.
+ERRORS = 2
 QUANTILES = np.linspace(0, 1, 41)
 
 
@@ -36,7 +38,7 @@ class Outcomes:
         for cascade in _candidates(self):
             correct, cost = cascade.simulate(self)
             # A gain on these images may be luck, so it earns no room.
-            loss = (max(np.sum(full - correct), 0) + np.sqrt(np.sum(full != correct) + 1)) / len(full)
+            loss = (max(np.sum(full - correct), 0) + ERRORS * np.sqrt(np.sum(full != correct) + 1)) / len(full)
             trials.append((cost, 0.0 if cascade.stages == (len(self.correct),) else float(loss), cascade))
         best: list[tuple[Cascade, float]] = []
         for _, loss, cascade in sorted(trials, key=lambda trial: trial[:2]):
@@ -66,8 +68,7 @@ class Cascade:
 def fit(validation: Outcomes, tolerance: float) -> Cascade:
     """The cheapest cascade that loses at most `tolerance` of the full network's accuracy.
 
-    The loss is counted with one standard error on top, so that it tends to hold on new images. With
-    too few images to show that, the cascade is the full network alone.
+    With too few images to show that this will hold on new ones, the cascade is the full network alone.
     """
     return next(cascade for cascade, loss in validation.frontier if loss <= tolerance)
 

@@ -13,6 +13,7 @@ from keras import ops
 from keras_fractal.data.dataset import Split
 from keras_fractal.data.view import batch_for
 from keras_fractal.evaluation.cascade import Outcomes
+from keras_fractal.evaluation.trust import Trust, temper
 from keras_fractal.files import replacing
 from keras_fractal.layers.chain import infer_layers
 from keras_fractal.layers.kernels import Tensor
@@ -55,6 +56,20 @@ class Predictions:
     def outcomes(self) -> Outcomes:
         """The part that a cascade depends on."""
         return Outcomes(np.asarray(confidence(self.probabilities)), self.correct, self.multiply_adds)
+
+    def tempered(self, trust: Trust) -> "Predictions":
+        """The same answers, with each network's temperature."""
+        probabilities = list(map(temper, self.probabilities, trust.temperatures)) or self.probabilities
+        return dataclasses.replace(self, probabilities=np.asarray(probabilities))
+
+    def rows(self, class_names: Sequence[str], threshold: float) -> list[dict[str, Any]]:
+        """The full network's answer for each image, as predictions.csv has it."""
+        answers, best = self.probabilities[-1].argmax(1), self.probabilities[-1].max(1).tolist()
+        return [
+            {"path": path, "true_label": class_names[label], "label": class_names[answer]}
+            | {"probability": round(probability, 5), "unsure": probability < threshold, "correct": answer == label}
+            for path, label, answer, probability in zip(self.identities, self.labels, answers, best, strict=True)
+        ]
 
     def save(self, path: Path, **others: Any) -> None:
         """Writes an .npz archive with the fields and those of `outcomes`."""

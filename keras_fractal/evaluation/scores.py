@@ -1,11 +1,15 @@
 """The figures of `metrics.json` and of `evaluate`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
+from sklearn.metrics import precision_recall_fscore_support
 
 from keras_fractal.evaluation import cascade
 from keras_fractal.evaluation.predictions import Predictions
+from keras_fractal.evaluation.trust import Trust, calibration_error
 
 
 def accuracies(correct: np.ndarray) -> dict[str, Any]:
@@ -16,15 +20,49 @@ def accuracies(correct: np.ndarray) -> dict[str, Any]:
     return {"examples": correct.shape[1], "accuracy": full, "columns": {str(i): v for i, v in enumerate(columns, 1)}}
 
 
-def score(predictions: Predictions, validation: cascade.Outcomes | None, tolerance: float = 0.005) -> dict[str, Any]:
-    """Accuracies and costs. Cascades are chosen on `validation`, and only scored on `predictions`."""
+def by_class(labels: np.ndarray, answers: np.ndarray, class_names: Sequence[str]) -> dict[str, Any]:
+    """The accuracy's 95% interval, and the figures that do not let a large class hide a small one."""
+    precision, recall, _, counts = precision_recall_fscore_support(
+        labels, answers, labels=range(len(class_names)), zero_division=0
+    )
+    interval = binomtest(int(np.sum(labels == answers)), len(labels)).proportion_ci(method="wilson")
+    rows = zip(class_names, precision.tolist(), recall.tolist(), counts.astype(int).tolist(), strict=True)
+    return {
+        "interval": list(map(float, interval)),
+        "balanced_accuracy": float(recall[counts > 0].mean()),
+        "largest_class_share": float(counts.max() / len(labels)),
+        "classes": {name: {"precision": p, "recall": r, "examples": count} for name, p, r, count in rows},
+    }
+
+
+def sureness(best: np.ndarray, correct: np.ndarray, trust: Trust) -> dict[str, Any]:
+    """How honest the probabilities are, and what the threshold does."""
+    sure = best >= trust.threshold()
+    unsure = {"threshold": trust.threshold(), "target_accuracy": trust.target_accuracy, "share": float(np.mean(~sure))}
+    return {
+        "temperature": trust.temperature(),
+        "calibration_error": calibration_error(best, correct),
+        "unsure": unsure | {"accuracy_when_sure": float(correct[sure].mean()) if sure.any() else None},
+    }
+
+
+def score(
+    predictions: Predictions,
+    class_names: Sequence[str],
+    trust: Trust,
+    validation: cascade.Outcomes | None,
+    tolerance: float = 0.005,
+) -> dict[str, Any]:
+    """All figures for tempered `predictions`. Cascades are chosen on `validation`, and only scored on those."""
 
     def scored(choice: cascade.Cascade) -> dict[str, Any]:
         correct, multiply_adds = choice.simulate(predictions.outcomes)
         return {"accuracy": float(correct.mean()), "multiply_adds": round(multiply_adds), **vars(choice)}
 
     *columns, full = predictions.multiply_adds.tolist()
-    report = accuracies(predictions.correct)
+    probabilities, report = predictions.probabilities[-1], accuracies(predictions.correct)
+    report |= by_class(predictions.labels, probabilities.argmax(1), class_names)
+    report |= sureness(probabilities.max(1), predictions.correct[-1], trust)
     if predictions.copied.size:
         report["copies"] = int(predictions.copied.sum())
     if predictions.copied.any():
@@ -32,5 +70,7 @@ def score(predictions: Predictions, validation: cascade.Outcomes | None, toleran
     report |= {"multiply_adds": full, "column_multiply_adds": dict(zip(report["columns"], columns, strict=True))}
     if columns and validation:
         curve = [scored(choice) for choice, _ in validation.frontier]
-        report["anytime"] = scored(cascade.fit(validation, tolerance)) | {"tolerance": tolerance, "curve": curve}
+        chosen = scored(cascade.fit(validation, tolerance))
+        lost = report["accuracy"] - chosen["accuracy"]
+        report["anytime"] = chosen | {"tolerance": tolerance, "loss": lost, "curve": curve}
     return report

@@ -9,6 +9,7 @@ from keras_fractal.data.decoding import Decoder
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_format
 from keras_fractal.evaluation.cascade import Cascade
+from keras_fractal.evaluation.trust import Trust
 from keras_fractal.files import reading
 
 FORMAT_VERSION = 2
@@ -26,6 +27,7 @@ class Manifest:
         precision: "float32" or "bfloat16".
         column: The one column that was exported, if not the whole network.
         cascade: What `anytime` runs, if the signature exists.
+        trust: The temperatures that are folded into the weights, and the thresholds for unsure answers.
     """
 
     class_names: list[str]
@@ -33,6 +35,7 @@ class Manifest:
     precision: str = "float32"
     column: int | None = None
     cascade: Cascade | None = None
+    trust: Trust = Trust()
 
     def write(self, folder: Path) -> None:
         """Saves the manifest in a version folder."""
@@ -50,7 +53,8 @@ class Manifest:
             seen, chosen = FORMAT_1_VIEW | content["view"], content["cascade"]
             view = View(tuple(seen["shape"]), seen["crop"], seen["whole"], Decoder(**seen["decoder"]))
             cascade = chosen and Cascade(tuple(chosen["stages"]), tuple(chosen["thresholds"]))
-            return cls(content["class_names"], view, content["precision"], content["column"], cascade)
+            trust = Trust(**content.get("trust", {}))
+            return cls(content["class_names"], view, content["precision"], content["column"], cascade, trust)
 
 
 def load_saved_model(folder: Path) -> Any:

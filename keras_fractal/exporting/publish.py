@@ -10,10 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fractal.config.recipes import DEFAULTS
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.evaluation import cascade
 from keras_fractal.evaluation.predictions import Predictions, Scorer
+from keras_fractal.evaluation.trust import Trust, fit_trust, temper
 from keras_fractal.exporting.manifest import MANIFEST, Manifest, versions
 from keras_fractal.exporting.signatures import make_signatures
 from keras_fractal.exporting.warmup import request_for, write_warmup
@@ -36,6 +38,7 @@ def export(
     validation: tuple[np.ndarray, np.ndarray] | None = None,
     tolerance: float = 0.005,
     crop: float | None = None,
+    target_accuracy: float = DEFAULTS["target_accuracy"],
 ) -> Path:
     """Exports a classifier as the next version under `export_dir`, and returns that folder.
 
@@ -45,10 +48,11 @@ def export(
         class_names: The label of each class; by default its number.
         precision: "float32", or "bfloat16" for CPUs that have it.
         column: Exports this column alone, as a small model.
-        validation: Images of the model's shape, 0 to 255, and their class numbers. A FractalNet
-            then gets the `anytime` signature.
+        validation: Images of the model's shape, 0 to 255, and their class numbers. They give the
+            temperatures, the thresholds for unsure answers, and a FractalNet's `anytime` signature.
         tolerance: The accuracy that `anytime` may lose, as a fraction.
         crop: Resizes this share of each side of an image's centre, and not the whole image.
+        target_accuracy: The accuracy of the answers that are not called unsure.
     """
     shape, classes = tuple(model.input_shape[1:]), model.output_shape[-1]
     if None in shape or shape[2] not in (1, 3) or not classifier_of(model):
@@ -57,22 +61,25 @@ def export(
     if len(names) != classes:
         raise UsageError(f"`class_names` must name each of the {classes} classes. Received: {len(names)} names.")
     check_range("crop", 1.0 if crop is None else crop, 0.1, 1)
-    outcomes = samples = None
+    check_range("target_accuracy", target_accuracy, 0.0, 1)
+    outcomes, samples, trust = None, None, Trust()
     if validation is not None:
         images, labels = np.asarray(validation[0]), np.ravel(validation[1])
         if (
             images.shape != (len(labels), *shape)
             or not np.array_equal(images, images.astype("uint8"))
-            or not len(labels)
+            or not (len(labels) and np.isin(labels, range(classes)).all())
         ):
             raise UsageError(
                 f"`validation` must be images of shape {shape}, in integers from 0 to 255, and their class numbers."
             )
         scorer, images = Scorer(model), images.astype("uint8")
         found = scorer.probabilities(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)))
-        outcomes = Predictions((), labels, found, scorer.multiply_adds).outcomes
+        if model.layers[-1].activation in (keras.activations.softmax, keras.activations.linear):
+            trust = fit_trust(found, labels.astype(int), target_accuracy)
+        outcomes = Predictions((), labels, found, scorer.multiply_adds).tempered(trust).outcomes
         samples = images[:CHECK_IMAGES]
-    manifest = Manifest(names, View(shape, crop or 1.0, whole=crop is None), precision, column)
+    manifest = Manifest(names, View(shape, crop or 1.0, whole=crop is None), precision, column, trust=trust)
     return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples)
 
 
@@ -130,6 +137,7 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
         expected[column] = np.asarray(with_column(model, images.astype("float32"), column), "float32")
         if model.layers[-1].activation is keras.activations.linear:
             expected[column] = tf.nn.softmax(expected[column]).numpy()
+        expected[column] = temper(expected[column], manifest.trust.temperature(column))
     loaded = tf.saved_model.load(str(folder))
     for name, signature in loaded.signatures.items():
         outputs = signature(**request_for(name, images))

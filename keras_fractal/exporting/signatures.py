@@ -24,7 +24,7 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
         return tf.function(lambda batch: function(batch), input_signature=[spec], autograph=False)
 
     def network(column: int | None) -> Callable[[tf.Tensor], tf.Tensor]:
-        run = frozen(fold(model, column, manifest.precision))
+        run = frozen(fold(model, column, manifest.precision, manifest.trust.temperature(column)))
         return traced(lambda x: tf.cond(tf.size(x) > 0, lambda: run(x), lambda: tf.zeros((0, classes))), view.shape)
 
     # Each network is one function that all signatures call, so its weights are stored once.

@@ -28,3 +28,17 @@ def in_batches(function: Callable[[Any], Any], batches: Iterable[np.ndarray], si
     for batch in batches:
         padded = np.pad(batch, [(0, size - len(batch)), *[(0, 0)] * (batch.ndim - 1)])
         yield np.asarray(function(padded))[: len(batch)]
+
+
+def gradient(function: Callable[[Any], Any], x: Any) -> Any:
+    """That of a scalar `function` at `x`."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            value = function(x)
+        return tape.gradient(value, x)
+    import jax
+
+    return jax.jit(jax.grad(function))(x)

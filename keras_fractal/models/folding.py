@@ -16,13 +16,16 @@ COPIED: Any = (stock.Conv2D, stock.ReLU, stock.Rescaling, stock.ZeroPadding2D, s
 COPIED += (stock.GlobalAveragePooling2D, stock.Dense, stock.Activation)
 
 
-def fold(model: keras.Model, column: int | None = None, dtype: str = "float32") -> keras.Model:
+def fold(
+    model: keras.Model, column: int | None = None, dtype: str = "float32", temperature: float = 1.0
+) -> keras.Model:
     """Copies the full network or one column into a plain model from pixels to float32 probabilities.
 
     Args:
         model: A model from `build` or `extract_column`.
         column: The column, or `None` for the full network.
         dtype: The precision of the convolutions and of their weights.
+        temperature: What the logits are divided by.
 
     Example:
         >>> from keras_fractal import build
@@ -50,7 +53,9 @@ def fold(model: keras.Model, column: int | None = None, dtype: str = "float32") 
                 x = layer.connect(x, run)
             elif isinstance(layer, COPIED):
                 x = (twin := stock_twin(layer, dtype="float32" if layer in exact else dtype))(x)
-                twin.set_weights([read(weight) for weight in layer.weights])
+                twin.set_weights(
+                    [read(weight) / (temperature if layer is classifier else 1) for weight in layer.weights]
+                )
             elif not isinstance(layer, (stock.Dropout, stock.Identity)):
                 x = _borrow(layer, read, dtype)(x)
         return x

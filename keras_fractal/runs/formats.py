@@ -13,7 +13,7 @@ from keras_fractal.errors import UsageError, check_format
 
 FORMAT_VERSION = 2
 # What format 1 did where it stored null or nothing. It left a network's arguments to `build`.
-FORMAT_1: Values = {"weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
+FORMAT_1: Values = {"target_accuracy": 0.95, "weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
 FORMAT_1 |= {"folders": "literal", "fit": "centre", "decoding": "plain", "bits": 16, "background": 255}
 FORMAT_1 |= {
     "head": "zeros",

@@ -21,7 +21,7 @@ from keras_fractal.data.survey import link_copies
 from keras_fractal.errors import UsageError, check_choice, check_range, some
 from keras_fractal.evaluation.cascade import Outcomes
 from keras_fractal.evaluation.predictions import Predictions, Scorer
-from keras_fractal.evaluation.scores import score
+from keras_fractal.evaluation.trust import Trust, with_thresholds
 from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.files import StrPath, reading
 from keras_fractal.runs.folder import RunFolder
@@ -52,7 +52,7 @@ class Run:
 
     @functools.cached_property
     def model(self) -> keras.Model:
-        """The trained model, in float32."""
+        """The trained model, in float32 and without a temperature."""
         with reading(self._finished(self.folder.model), REMAKE):
             return keras.saving.load_model(self.folder.model, compile=False)
 
@@ -68,32 +68,51 @@ class Run:
         precision: str = "float32",
         column: int | None = None,
         tolerance: float = 0.005,
+        target_accuracy: float | None = None,
     ) -> Path:
         """Exports the model as `keras_fractal.export` does, with the run's classes and validation results."""
         from keras_fractal.exporting.publish import publish
 
         outcomes, samples = self.validation
-        manifest = Manifest(self.class_names, self.view, precision, column)
+        manifest = Manifest(self.class_names, self.view, precision, column, trust=self.trust(target_accuracy))
         return publish(
             self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
         )
 
-    def evaluate(self, data: Any = None, split: str | None = None, tolerance: float = 0.005) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any = None, split: str | None = None, tolerance: float = 0.005, report: StrPath | None = None
+    ) -> dict[str, Any]:
         """Scores the full network, each column and the anytime cascade.
 
         Args:
             data: Other images than the run's own. Their classes are matched by name.
             split: By default the first that exists of "test", "validation", "all" and "train".
             tolerance: The accuracy that the cascade may lose.
+            report: Where to write the page with the mistakes, if anywhere.
         """
+        from keras_fractal.runs.assessment import assess
+
         check_range("tolerance", tolerance, 0.0, 1)
         images = self.images(data, split)
-        scores = score(Scorer(self.model).predict(images), self.validation[0], tolerance)
-        return {"split": images.name, **scores, "skipped": images.skipped}
+        predictions = Scorer(self.model).predict(images).tempered(self.trust())
+        return assess(self, images, predictions, tolerance, report) | {"skipped": images.skipped}
 
     def predict(self, data: Any = None, split: str | None = None) -> Predictions:
         """Each network's probabilities for each of the images that `evaluate` scores."""
-        return Scorer(self.model).predict(self.images(data, split))
+        return Scorer(self.model).predict(self.images(data, split)).tempered(self.trust())
+
+    def trust(self, target_accuracy: float | None = None) -> Trust:
+        """The temperatures and the thresholds. A run without validation images has none, nor has one of format 1."""
+        target = self.plan.target_accuracy if target_accuracy is None else target_accuracy
+        check_range("target_accuracy", target, 0.0, 1)
+        if self.folder.validation.is_file():
+            with reading(self.folder.validation, REMAKE), np.load(self.folder.validation) as stored:
+                if "temperatures" in stored:
+                    temperatures = tuple(stored["temperatures"].tolist())
+                    return with_thresholds(temperatures, stored["probabilities"], stored["labels"], target)
+        if target_accuracy is not None:
+            raise UsageError("`target_accuracy` needs the probabilities of validation images, which this run lacks.")
+        return Trust()
 
     def images(self, data: Any = None, split: str | None = None) -> Split:
         """The images that `evaluate` scores, as the model sees them and with the model's numbers as labels."""

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_fractal.evaluation import doubts
 from keras_fractal.evaluation.predictions import Predictions, Scorer
-from keras_fractal.evaluation.scores import accuracies, score
-from keras_fractal.files import replacing, write_json
+from keras_fractal.evaluation.scores import accuracies
+from keras_fractal.evaluation.trust import Trust, fit_trust
+from keras_fractal.files import replacing, write_csv, write_json
 from keras_fractal.models.precision import policy_name, set_precision
 from keras_fractal.plots.curves import plot_curves
+from keras_fractal.runs.assessment import assess
 from keras_fractal.runs.folder import RunFolder
 from keras_fractal.runs.run import Run
 from keras_fractal.training.trainer import Trainer
@@ -36,31 +39,47 @@ def close_run(
     trainer: Trainer, folder: RunFolder, predictions: dict[str, Predictions], export_dir: Path | None
 ) -> bytes:
     """Saves the results, exports if there is an `export_dir`, and returns the content of `metrics.json`."""
-    if split := trainer.dataset.held_out.get("validation"):
+    dataset, trust = trainer.dataset, Trust()
+    if found := predictions.get("validation"):
+        trust = fit_trust(found.probabilities, found.labels, trainer.plan.target_accuracy)
+        split = dataset.held_out["validation"]
         samples = np.stack([split[i] for i in np.linspace(0, len(split) - 1, SAMPLES).astype(int)])
-        predictions["validation"].save(folder.validation, samples=samples)
+        predictions = {name: answers.tempered(trust) for name, answers in predictions.items()}
+        predictions["validation"].save(folder.validation, samples=samples, temperatures=trust.temperatures)
     if "test" in predictions:
         predictions["test"].save(folder.test)
     with replacing(folder.model) as partial:
         trainer.model.save(partial)
+    _write_tables(trainer, folder, predictions, trust)
     if trainer.progress.history:
         plot_curves({folder.path.resolve().name: trainer.progress.history}, folder.curves)
-    metrics = _metrics(trainer, predictions) | {"run_dir": str(folder.path)}
+    run = Run(folder.path)
+    run.model = trainer.model
+    metrics: dict[str, Any] = {"split": None, "examples": 0, "accuracy": None, "columns": {}}
+    for name in list(predictions)[-1:]:
+        metrics = assess(run, dataset.held_out[name], predictions[name], 0.005, folder.report)
+        metrics.get("anytime", {}).pop("curve", None)
+    metrics |= _of_training(trainer, predictions.get("validation")) | {"run_dir": str(folder.path)}
     if export_dir:
-        run = Run(folder.path)
-        run.model = trainer.model
         metrics["saved_model"] = str(run.export(export_dir))
     write_json(folder.metrics, metrics)
     return folder.metrics.read_bytes()
 
 
-def _metrics(trainer: Trainer, predictions: dict[str, Predictions]) -> dict[str, Any]:
-    metrics: dict[str, Any] = {"split": None, "examples": 0, "accuracy": None, "columns": {}}
-    validation = predictions.get("validation")
-    if predictions:
-        split = list(predictions)[-1]
-        metrics = {"split": split, **score(predictions[split], validation.outcomes if validation else None)}
-        metrics.get("anytime", {}).pop("curve", None)
+def _write_tables(trainer: Trainer, folder: RunFolder, predictions: dict[str, Predictions], trust: Trust) -> None:
+    names, source = trainer.dataset.class_names, trainer.dataset.train.images.source
+    with replacing(folder.doubts) as partial:
+        np.savez_compressed(partial, **vars(trainer.state.doubts))
+    write_csv(folder.suspects, trainer.state.doubts.suspects(source, names), doubts.COLUMNS)
+    rows = [
+        row | {"split": name} for name, found in predictions.items() for row in found.rows(names, trust.threshold())
+    ]
+    if rows:
+        write_csv(folder.predictions, rows)
+
+
+def _of_training(trainer: Trainer, validation: Predictions | None) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
     if validation and (best := trainer.progress.choose("best")):
         metrics |= {"validation": accuracies(validation.correct)}
         metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 import keras
 import numpy as np
 from keras import ops
-from tqdm import tqdm
 
 from keras_fractal.config.plan import Plan
 from keras_fractal.data.batches import Batches
@@ -19,6 +18,7 @@ from keras_fractal.layers.chain import infer_layers
 from keras_fractal.models.columns import replay
 from keras_fractal.models.compiling import compiled, in_batches
 from keras_fractal.models.parts import stages_of
+from keras_fractal.progress import progress
 
 # Past this much room in the temporary folder, the frozen stages run in every step.
 MAX_BYTES = 5e9
@@ -45,7 +45,7 @@ class Features:
         if "validation" in dataset.held_out:
             wanted["validation"] = self.batches.in_order("validation", BATCH)
         stores = {name: Store() for name in wanted}
-        with tqdm(None, "Frozen stages", _count(dataset, self.batches.mirror), False, disable=None) as shown:
+        with progress(None, "Frozen stages", _count(dataset, self.batches.mirror)) as shown:
             for name, images in wanted.items():
                 for outputs in in_batches(function, images, BATCH):
                     for output in outputs:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import check_format
+from keras_fractal.evaluation.doubts import Doubts
 from keras_fractal.runs.formats import FORMAT_VERSION
 
 
@@ -50,15 +51,19 @@ class Progress:
 
 
 class State:
-    """Names the variables of a training, and saves and restores them with its `progress` and `best_weights`.
+    """Names the variables of a training, and saves and restores them with its `progress`, `best_weights` and `doubts`.
 
     A weight is `weight/<layer>/<name>`, and each of its optimizer's slots `optimizer/<layer>/<name>/<slot>`.
     """
 
     def __init__(
-        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, metrics: Sequence[keras.metrics.Metric]
+        self,
+        model: keras.Model,
+        optimizer: keras.optimizers.Optimizer,
+        metrics: Sequence[keras.metrics.Metric],
+        images: int,
     ) -> None:
-        self.progress = Progress()
+        self.progress, self.doubts = Progress(), Doubts.empty(images)
         self.best_weights: list[np.ndarray] = []
         weights = _numbered([(f"{layer.name}/{w.name}", w) for layer in model.layers for w in layer.weights])
         # Keras names a slot after the path of its weight, which differs from one process to the next.
@@ -78,6 +83,7 @@ class State:
         """The archive."""
         arrays = {f"{group}/{name}": v.numpy() for group, named in self.groups.items() for name, v in named.items()}
         arrays |= {f"best/{name}": best for name, best in zip(self.groups["weight"], self.best_weights, strict=False)}
+        arrays |= {f"doubts/{name}": array for name, array in vars(self.doubts).items()}
         progress = json.dumps({"format_version": FORMAT_VERSION, **vars(self.progress)})
         np.savez(archive := io.BytesIO(), progress=progress, **arrays)
         return archive.getvalue()
@@ -100,6 +106,8 @@ class State:
                     if key in archive or group in ("weight", "optimizer"):
                         variable.assign(archive[key])
             self.best_weights = [archive[key] for key in keys("best", list(self.groups["weight"])) if key in archive]
+            if version > 1:
+                self.doubts = Doubts(**{name: archive[f"doubts/{name}"] for name in vars(self.doubts)})
         self.progress = Progress(**progress)
 
 

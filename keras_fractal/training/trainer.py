@@ -77,7 +77,8 @@ class Trainer:
             scaled.build(model.trainable_variables)
         self.metrics = [keras.metrics.get(metric) for metric in metrics if metric not in ("accuracy", "acc")]
         counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
-        self.state, self.objective = State(model, scaled, self.metrics), Objective(model, plan, counts, self.entry)
+        self.state = State(model, scaled, self.metrics, len(dataset.train.images.source.labels))
+        self.objective = Objective(model, plan, counts, self.entry)
         self.take_steps = devices.make_step(self.objective, scaled)
         self._measure = compiled(model, lambda batch: measure(model, batch, self.entry))
 
@@ -195,6 +196,8 @@ class Trainer:
             raise self._diverged()
         progress = self.progress
         for step, loss in enumerate(losses):
+            indices = self.dataset.train.indices[self.batches.choose(progress.step, slice(None))[0]]
+            self.state.doubts.add(indices, logits[step] + self.objective.handicaps, labels[step])
             progress.step += 1
             progress.loss_sum += float(loss)
             progress.correct += int(np.sum(logits[step].argmax(1) == labels[step]))

@@ -1,0 +1,31 @@
+"""Where in an image a network found its answer."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fractal.layers.chain import run_layers
+from keras_fractal.layers.kernels import Tensor
+from keras_fractal.models.columns import replay
+from keras_fractal.models.compiling import gradient
+from keras_fractal.models.parts import stages_of
+
+MIN_CELLS = 16
+
+
+def heat_maps(model: keras.Model, images: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """For each image, a coarse map from 0 to 1 of what raises the logit of its class over the others.
+
+    It is the product of the activations and their gradient (HiResCAM), at the last stage whose map is fine enough.
+    """
+    ends = [stage.output for stage in stages_of(model)]
+    cut = ([end for end in ends if end.shape[1] * end.shape[2] >= MIN_CELLS] or ends[:1])[-1]
+    weights = np.eye(model.output_shape[-1], dtype="float32")[classes]
+    weights -= weights.mean(1, keepdims=True)
+
+    def lead(activations: Tensor) -> Tensor:
+        return ops.sum(replay(model, activations, run_layers, None, cut, model.layers[-1].input) * weights)
+
+    activations = replay(model, ops.cast(images, "float32"), run_layers, end=cut)
+    maps = np.maximum(np.asarray(ops.sum(activations * gradient(lead, activations), -1)), 0)
+    return maps / np.maximum(maps.max((1, 2), keepdims=True), 1e-12)

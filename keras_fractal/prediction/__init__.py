@@ -1,0 +1,1 @@
+"""Answers for new images: from Python, into a spreadsheet, or into folders."""
