@@ -11,6 +11,9 @@ from keras_fractal.models.fractal import Fractal
 from keras_fractal.models.registry import configure, family_arguments
 from keras_fractal.models.resnet import ResNet
 
+CUSTOM = "custom"
+"""What a plan calls a model or an optimizer that the caller supplied."""
+
 
 def model_name(values: Values) -> str:
     """`build`'s first argument."""
@@ -25,7 +28,7 @@ def arguments(values: Values) -> dict[str, Any]:
     """`build`'s keyword arguments."""
     model = model_name(values)
     for name in NETWORK:
-        if name in values and name not in family_arguments(model):
+        if name in values and (model == CUSTOM or name not in family_arguments(model)):
             raise UsageError(f"The model {model} has no argument `{name}`. Leave it out, or pass another `model`.")
     return {name: None if values[name] == "none" else values[name] for name in NETWORK if name in values}
 
@@ -39,8 +42,10 @@ def make_plan(values: Values) -> Plan:
     """The plan of `values`, in which only arguments of the network may be left to their defaults."""
     settings = Settings(**values)
     values = settings.for_plan() | {"image_size": settings.size}
-    family = describe(values).complete()
-    family.check(settings.size)
-    network = {name: "none" if value is None else value for name, value in vars(family).items() if name in NETWORK}
+    network = arguments(values)
+    if values["model"] != CUSTOM:
+        family = describe(values).complete()
+        family.check(settings.size)
+        network = {name: "none" if value is None else value for name, value in vars(family).items() if name in NETWORK}
     names = [field.name for field in dataclasses.fields(Plan)]
     return Plan(network=network, **{name: value for name, value in values.items() if name in names})

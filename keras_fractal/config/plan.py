@@ -60,6 +60,8 @@ class Plan(Checked):
     shift: int = _decided("The largest shift, in pixels.", range=(0, 256))
     min_area: float = _decided("The smallest share of an image that a random crop covers.", range=(0.01, 1))
     mirror: bool = _decided("Mirror images. By default on, unless that turns one class into another.")
+    mixup: float = _decided("MixUp's alpha, such as 0.2. Default: 0, off.", range=(0.0, 100))
+    cutmix: float = _decided("CutMix's alpha, such as 1. Default: 0, off.", range=(0.0, 100))
     bits: int = _decided("How many bits the 16-bit images use. Default: as many as they need.", range=(8, 16))
     background: int = _decided("The grey behind transparency. Default: white, unless shapes vanish.", range=(0, 255))
     decoding: str = _decided("`plain` ignores colour profiles and XMP, as 0.1.0 did.", choices=("viewer", "plain"))
@@ -68,20 +70,24 @@ class Plan(Checked):
     epochs: int = _decided("Passes over the training images.", range=(1,))
     minutes: float = _decided("Take as many steps as let the whole run end in this time.", range=(0.0,))
     steps: int = _decided("End the schedule after this many steps. Default: 0, at the last epoch's end.", range=(0,))
-    patience: int = _decided("Stop after so many epochs without a lower validation loss; 0 never does.", range=(0,))
+    patience: int = _decided(
+        "In the last third of the epochs, stop after so many without a better validation accuracy; 0 never does.",
+        range=(0,),
+    )
     batch_size: int = _decided("Images in a step, over all devices.", range=(2, 2**16))
-    optimizer: str = _decided("The update rule.", choices=("muon", "sgd", "adam", "scaled_adam"))
+    optimizer: str = _decided("The update rule.", choices=("muon", "sgd", "adam", "scaled_adam", "custom"))
     learning_rate: float = _decided("The peak learning rate.", range=(0.0,))
     stage_decay: float = _decided("For scaled_adam: each stage's rate as a share of the next's.", range=(0.0, 1))
-    schedule: str = _decided("How the rate falls.", choices=("linear", "halving", "quarters", "thirds"))
+    schedule: str = _decided(
+        "How the rate falls.", choices=("linear", "cosine", "constant", "halving", "quarters", "thirds")
+    )
     warmup_steps: int = _decided("Steps before the peak rate.", range=(0,))
     weight_decay: float = _decided("L2 decay, added to the gradient.", range=(0.0, 1))
     label_smoothing: float = _decided("Share of each label that is spread over all classes.", range=(0.0, 0.9))
     balance: float = _decided("How far rare classes are favoured: 0 not at all, 1 to equal recall.", range=(0.0, 1))
     keep: str = _decided(
-        "The epoch that becomes the model: the last, the most accurate, or the one with the lowest validation loss "
-        "among those no less accurate than the start.",
-        choices=("last", "best", "surest"),
+        "The epoch that becomes the model: the last, the most accurate, or the last that is no worse than the start.",
+        choices=("last", "best", "guarded"),
     )
     seed: int = _decided("Seed of the weights, the data order and every random mask. Default: 0.", range=(0, 2**31 - 1))
     draws: str = _decided(

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from keras_fractal.config.network import describe, make_plan, model_name
+from keras_fractal.config.network import CUSTOM, describe, make_plan, model_name
 from keras_fractal.config.plan import Plan, Values
 from keras_fractal.config.settings import Settings
 from keras_fractal.data.images import typical_size
@@ -14,7 +14,7 @@ from keras_fractal.models.fractal import Fractal
 from keras_fractal.models.parts import STEMS
 
 DEFAULTS: Values = {"data": "digits", "archives": "", "train_split": "train", "train_examples": 0, "weights": ""}
-DEFAULTS |= {"folders": "auto", "decoding": "viewer", "bits": 16, "background": 255}
+DEFAULTS |= {"mixup": 0.0, "cutmix": 0.0, "folders": "auto", "decoding": "viewer", "bits": 16, "background": 255}
 DEFAULTS |= {"recipe": "fast", "minutes": 0.0, "steps": 0, "seed": 0, "draws": "numpy"}
 DEFAULTS |= {"target_accuracy": 0.95, "precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
 # Images of one size up to this side are used as they are. Others count as photographs.
@@ -30,6 +30,10 @@ def resolve(values: Values, source: Source) -> Plan:
     """Fills in every open setting. The result does not depend on the hardware."""
     fraction = default_fraction(source)
     values = _fill(DEFAULTS | values, model=model_name(values), val_fraction=fraction, test_fraction=fraction)
+    if values["model"] == CUSTOM:
+        if values["weights"] or values["recipe"] == "paper":
+            raise UsageError("A model of your own takes no `weights` and no `paper` recipe.")
+        values = _fill(values, optimizer="adam")
     if values["weights"] and values["recipe"] == "fast":
         values = _fine_tuning(values, "validation" in source.splits)
     values = _images(values, source)
@@ -71,7 +75,7 @@ def _fine_tuning(values: Values, validated: bool) -> Values:
         values = _fill(values, augment="crop", min_area=1.0)
     if validated:
         has_length = "epochs" in values or values["minutes"] or values["steps"]
-        values = _fill(values, keep="surest", patience=0 if has_length else 3)
+        values = _fill(values, keep="guarded", patience=0 if has_length else 3)
     return values
 
 
@@ -84,7 +88,7 @@ def _images(values: Values, source: Source) -> Values:
         raise UsageError("`crop` keeps a part of the centre, so it needs `fit` to be `centre`.")
     aspect = height / width if values["fit"] == "whole" else 1
     default: Any = (height, width)
-    if describe(values).imagenet and (values["weights"] or paper or not small):
+    if values["model"] != CUSTOM and describe(values).imagenet and (values["weights"] or paper or not small):
         # Pretrained filters expect objects of some size, so tiny images are enlarged.
         side = 224.0 if paper or not values["weights"] else 128 if small else 160
         default = _shaped(side, aspect, 32)
@@ -133,7 +137,7 @@ def _size_network(values: Values) -> Values:
 def _fast(values: Values, count: int) -> Values:
     batch = 2 ** int(math.log2(2 * math.sqrt(count)))
     if values["weights"]:
-        epochs = min(max(round(5 * (300 / count) ** 0.4), 3), 12)
+        epochs = min(max(round(11 * (300 / count) ** 0.45), 3), 14)
         values = _fill(values, epochs=epochs, batch_size=min(max(batch, 16), 64, count))
     else:
         epochs = max(round(14 * (45_000 / count) ** 0.25), 8)
@@ -142,7 +146,7 @@ def _fast(values: Values, count: int) -> Values:
     optimizer = values["optimizer"]
     return _fill(
         values,
-        learning_rate=LEARNING_RATES[optimizer],
+        learning_rate=LEARNING_RATES.get(optimizer),
         schedule="linear",
         warmup_steps=round(steps * (0.02 if optimizer == "muon" else 0.15)),
         weight_decay=5e-4 if optimizer == "sgd" else 0.0,
@@ -155,7 +159,7 @@ def _paper(values: Values, count: int) -> Values:
     network = describe(values)
     values = _fill(values, optimizer="sgd", label_smoothing=0.0)
     if values["optimizer"] != "sgd":
-        values = _fill(values, learning_rate=LEARNING_RATES[values["optimizer"]])
+        values = _fill(values, learning_rate=LEARNING_RATES.get(values["optimizer"]))
     if network.imagenet:
         values = _fill(values, epochs=90, batch_size=256, schedule="thirds")
     elif isinstance(network, Fractal):

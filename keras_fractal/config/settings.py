@@ -24,6 +24,7 @@ class Network(Checked):
     last_pool: bool | None = setting("FractalNet: whether the last block pools too.")
     stem: str | None = setting("FractalNet: layers before the first block; `none`, `conv`, `pool` or `imagenet`.")
     initializer: str | None = setting("FractalNet: `glorot` or `dirac`.")
+    unit: str | None = setting("FractalNet: `residual` makes each unit a ResNet's.")
     depth: int | None = setting("ResNet: layers.")
     version: float | None = setting("ResNet: 1, 1.5 or 2.")
     layout: str | None = setting("ResNet: `cifar` or `imagenet`, for a depth that fits both.")

@@ -75,7 +75,7 @@ class Batches:
         indices = np.arange(len(split)) if indices is None else indices
         return prefetch(read, np.split(indices, range(size, len(indices), size)), 1)
 
-    def for_calibration(self, images: int = 2500) -> Iterator[np.ndarray]:
+    def for_calibration(self, images: int = 1) -> Iterator[np.ndarray]:
         """At least so many training images, or all, as inference would see them, but for mirroring."""
         plain = dataclasses.replace(self, shift=0, min_area=1.0)
         for step in range(min(math.ceil(images / self.size), self.per_epoch)):

@@ -21,6 +21,7 @@ from keras_fractal.models.columns import column_numbers, with_column
 from keras_fractal.models.compiling import compiled, in_batches
 from keras_fractal.models.cost import cost
 from keras_fractal.models.folding import fold, frozen
+from keras_fractal.models.outputs import Outputs
 
 
 def confidence(probabilities: Tensor) -> Tensor:
@@ -98,16 +99,17 @@ class Scorer:
     ) -> None:
         columns: list[int | None] = [*column_numbers(model), None]
         self.multiply_adds = np.array([cost(model, column).multiply_adds for column in columns])
-        self.batch_size = batch_for((model.input if start is None else start).shape[1:]) * replicas
+        self.batch_size = batch_for((model.inputs[0] if start is None else start).shape[1:]) * replicas
         networks: list[Callable]
         if live:
             infer = functools.partial(with_column, model, run=infer_layers, start=start)
-            networks = [functools.partial(infer, column=column) for column in columns]
+            outputs = Outputs.of(model)
+            networks = [lambda x, column=column: outputs.probabilities(infer(x, column)) for column in columns]
         else:
             networks = [frozen(fold(model, column)) for column in columns]
 
         def forward(images: Tensor) -> Tensor:
-            return ops.stack([network(ops.cast(images, "float32")) for network in networks], 1)
+            return ops.stack([ops.cast(network(ops.cast(images, "float32")), "float32") for network in networks], 1)
 
         self._forward = compiler(model, forward)
 

@@ -1,5 +1,6 @@
 """report.html: one page, with its pictures inside, on what a model gets wrong."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from sklearn.metrics import confusion_matrix
 from keras_fractal.data.dataset import Split
 from keras_fractal.data.prefetch import prefetch
 from keras_fractal.data.view import View
+from keras_fractal.errors import UsageError
 from keras_fractal.evaluation import pictures
 from keras_fractal.evaluation.heat import heat_maps
 from keras_fractal.evaluation.predictions import Predictions
@@ -106,17 +108,20 @@ class Report:
         chosen = wrong[np.argsort(-full[wrong].max(1), kind="stable")[:MISTAKES]]
         if not len(chosen):
             return []
-        heats = heat_maps(self.model, np.stack([self.split[i] for i in chosen]), full[chosen].argmax(1))
+        heats: Any = [None] * len(chosen)
+        with contextlib.suppress(UsageError):  # In a caller's model, paths may go around the map that is looked at.
+            heats = heat_maps(self.model, np.stack([self.split[i] for i in chosen]), full[chosen].argmax(1))
         mistakes = []
         for i, heat in zip(chosen, heats, strict=True):
             picture = self._picture(self.predictions.identities[i])
+            shown = [picture] if heat is None else [picture, pictures.with_heat(picture, heat)]
             mistakes.append(
                 {
                     "path": self.predictions.identities[i],
                     "label": self.class_names[self.predictions.labels[i]],
                     "answer": self.class_names[full[i].argmax()],
                     "probability": full[i].max(),
-                    "urls": [pictures.jpeg_url(shown) for shown in (picture, pictures.with_heat(picture, heat))],
+                    "urls": list(map(pictures.jpeg_url, shown)),
                 }
             )
         return mistakes

@@ -15,13 +15,14 @@ from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.evaluation import cascade
 from keras_fractal.evaluation.predictions import Predictions, Scorer
-from keras_fractal.evaluation.trust import Trust, fit_trust, temper
+from keras_fractal.evaluation.trust import Trust, fit_trust
 from keras_fractal.exporting.manifest import MANIFEST, Manifest, versions
 from keras_fractal.exporting.signatures import make_signatures
 from keras_fractal.exporting.warmup import request_for, write_warmup
 from keras_fractal.files import StrPath
+from keras_fractal.layers.weights import sublayers
 from keras_fractal.models.columns import check_column, column_numbers, with_column
-from keras_fractal.models.parts import classifier_of
+from keras_fractal.models.outputs import Outputs, image_shape
 
 # By precision: the largest mean share of probability that may move between the model and its export.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
@@ -43,7 +44,7 @@ def export(
     """Exports a classifier as the next version under `export_dir`, and returns that folder.
 
     Args:
-        model: A model from `build` or `extract_column`, with a classifier and a fixed input shape.
+        model: A classifier with a fixed input shape, which takes pixels from 0 to 255.
         export_dir: The folder that holds the numbered versions.
         class_names: The label of each class; by default its number.
         precision: "float32", or "bfloat16" for CPUs that have it.
@@ -54,9 +55,7 @@ def export(
         crop: Resizes this share of each side of an image's centre, and not the whole image.
         target_accuracy: The accuracy of the answers that are not called unsure.
     """
-    shape, classes = tuple(model.input_shape[1:]), model.output_shape[-1]
-    if None in shape or shape[2] not in (1, 3) or not classifier_of(model):
-        raise UsageError("`export` needs a model with `include_top` and a fixed `input_shape` of 1 or 3 channels.")
+    shape, classes = image_shape(model), Outputs.of(model).classes
     names = [str(name) for name in (range(classes) if class_names is None else class_names)]
     if len(names) != classes:
         raise UsageError(f"`class_names` must name each of the {classes} classes. Received: {len(names)} names.")
@@ -75,7 +74,7 @@ def export(
             )
         scorer, images = Scorer(model), images.astype("uint8")
         found = scorer.probabilities(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)))
-        if model.layers[-1].activation in (keras.activations.softmax, keras.activations.linear):
+        if np.allclose(found.sum(2), 1, atol=0.01):
             trust = fit_trust(found, labels.astype(int), target_accuracy)
         outcomes = Predictions((), labels, found, scorer.multiply_adds).tempered(trust).outcomes
         samples = images[:CHECK_IMAGES]
@@ -134,10 +133,12 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
     default = manifest.column
     expected = {}
     for column in [default] if default else [*column_numbers(model), None]:
-        expected[column] = np.asarray(with_column(model, images.astype("float32"), column), "float32")
-        if model.layers[-1].activation is keras.activations.linear:
-            expected[column] = tf.nn.softmax(expected[column]).numpy()
-        expected[column] = temper(expected[column], manifest.trust.temperature(column))
+        pixels = images.astype("float32")
+        own = with_column(model, pixels, column) if column else model(pixels, training=False)
+        expected[column] = np.asarray(
+            Outputs.of(model).probabilities(own, manifest.trust.temperature(column)), "float32"
+        )
+    exact = manifest.precision == "float32" and all(layer.compute_dtype == "float32" for layer in sublayers(model))
     loaded = tf.saved_model.load(str(folder))
     for name, signature in loaded.signatures.items():
         outputs = signature(**request_for(name, images))
@@ -145,7 +146,6 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
         stages = outputs["stage"].numpy().tolist() if name == "anytime" else stages
         wanted = np.stack([expected.get(stage, expected[default])[i] for i, stage in enumerate(stages)])
         moved = np.abs(outputs["probabilities"].numpy() - wanted).sum(1).mean() / 2
-        exact = manifest.precision == "float32" and model.layers[-2].compute_dtype == "float32"
         if not moved <= TOLERANCES["float32" if exact else "bfloat16"]:
             raise UsageError(
                 f"Nothing was exported: the signature {name} differs from the model by {moved:.3g} in probability. "

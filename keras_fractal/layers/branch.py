@@ -6,8 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fractal.layers.chain import Chain, Layers, run_layers, seed_states
+from keras_fractal.layers.chain import Chain, Layers, runner
 from keras_fractal.layers.kernels import Tensor, either
+from keras_fractal.layers.weights import seed_states, statistics
 
 
 @keras.saving.register_keras_serializable("keras_fractal")
@@ -37,7 +38,8 @@ class Branch(Chain):
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
         weights = [weight for layer in self.steps for weight in layer.weights]
-        self.tracked = tuple(i for i, weight in enumerate(weights) if not weight.trainable)
+        fixed = {id(weight) for layer in self.steps for weight in statistics(layer)}
+        self.tracked = tuple(i for i, weight in enumerate(weights) if id(weight) in fixed)
         self.alone = [
             self.add_weight(
                 shape=weights[i].shape,
@@ -50,6 +52,14 @@ class Branch(Chain):
             for i in self.tracked
         ]
 
+    def load_own_variables(self, store: Any) -> None:
+        # For a unit that was frozen before it was built, format 1 kept a twin of each frozen weight too.
+        weights = [weight for layer in self.steps for weight in layer.weights]
+        frozen = [i for i, weight in enumerate(weights) if not weight.trainable]
+        if len(self.alone) < len(store.keys()) == len(frozen):
+            store = {str(place): store[str(frozen.index(i))] for place, i in enumerate(self.tracked)}
+        super().load_own_variables(store)
+
     def statistics(self) -> list[tuple[keras.Variable, keras.Variable]]:
         """Pairs of a statistic for the full network and its twin for the column alone."""
         weights = [weight for layer in self.steps for weight in layer.weights]
@@ -58,35 +68,43 @@ class Branch(Chain):
     def call(self, x: Tensor, training: bool = False, live: Tensor = None, tracks: Tensor = None) -> Tensor:
         if not training:
             return super().call(x)
-        # State passes through the condition as values: JAX and XLA replicas allow no update inside.
+        # State and losses pass through the condition as values: JAX and XLA replicas allow no update inside.
         variables = [variable for layer in self.steps for variable in layer.variables]
         values = {id(variable): variable.value for variable in variables}
-        statistics = self.statistics()
+        twins, has_losses = self.statistics(), []
         seeds = [seed for layer in self.steps for seed in seed_states(layer)]
         for_full, for_column = tracks[0], tracks[1]
-        for full, alone in statistics:
+        for full, alone in twins:
             values[id(full)] = ops.where(for_full, full.value, alone.value)
-        state = [full for full, _ in statistics] + seeds
+        state = [full for full, _ in twins] + seeds
         output = self.compute_output_spec(keras.KerasTensor(x.shape, x.dtype))
 
         def run() -> list[Tensor]:
-            with keras.StatelessScope([(v, values[id(v)]) for v in variables]) as scope:
-                y = run_layers(self.steps, x)
-            return [ops.cast(y, output.dtype), *(ops.stop_gradient(scope.get_current_value(v)) for v in state)]
+            with keras.StatelessScope([(v, values[id(v)]) for v in variables], collect_losses=True) as scope:
+                y = runner(self, training)(self.steps, x)
+            has_losses.append(bool(scope.losses))
+            return [
+                ops.cast(y, output.dtype),
+                sum((ops.sum(ops.cast(loss, "float32")) for loss in scope.losses), ops.zeros((), "float32")),
+                *(ops.stop_gradient(scope.get_current_value(v)) for v in state),
+            ]
 
         def skip() -> list[Tensor]:
             batch, *size, _ = ops.shape(x)
             size = [(side + 1) // 2 if self.pools else side for side in size]
             return [
                 ops.zeros((batch, *size, output.shape[-1]), output.dtype),
+                ops.zeros((), "float32"),
                 *(ops.stop_gradient(values[id(v)]) for v in state),
             ]
 
-        y, *updated = either(live[self.place], run, skip)
-        for (full, alone), value in zip(statistics, updated, strict=False):
+        y, loss, *updated = either(live[self.place], run, skip)
+        if any(has_losses):
+            self.add_loss(loss)
+        for (full, alone), value in zip(twins, updated, strict=False):
             full.assign(ops.where(for_full, value, full.value))
             alone.assign(ops.where(for_column, value, alone.value))
-        for seed, value in zip(seeds, updated[len(statistics) :], strict=True):
+        for seed, value in zip(seeds, updated[len(twins) :], strict=True):
             seed.assign(value)
         return y
 

@@ -1,5 +1,6 @@
 """Layers in a row, and the convolutions that the networks put in them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -7,26 +8,27 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from keras_fractal.errors import UsageError
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.norm import BatchNorm
 from keras_fractal.layers.spatial import Conv
+from keras_fractal.layers.weights import frozen_parts, refreeze
 
 Layers = Sequence[keras.layers.Layer]
 Run = Callable[[Layers, Any], Any]
 """Applies layers in order to a value. Export, extraction and costing each bring their own."""
 
 
-def run_layers(layers: Layers, x: Tensor) -> Tensor:
-    """Calls the layers in order. Keras passes `training` down from the enclosing layer."""
+def run_layers(layers: Layers, x: Tensor, training: bool = False) -> Tensor:
+    """Calls the layers in order."""
     for layer in layers:
-        x = layer(x)
+        x = layer(x, training=training)
     return x
 
 
-def seed_states(layer: keras.layers.Layer) -> list[keras.Variable]:
-    """The states of a layer's random generators: its variables that are not weights."""
-    weights = set(map(id, layer.weights))
-    return [variable for variable in layer.non_trainable_variables if id(variable) not in weights]
+def runner(layer: keras.layers.Layer, training: bool) -> Run:
+    """How a layer applies its parts. When it is frozen, they act as at inference."""
+    return functools.partial(run_layers, training=True) if training and layer.trainable else infer_layers
 
 
 def with_norms(layers: Layers) -> Iterator[tuple[keras.layers.Layer, BatchNorm | None]]:
@@ -40,14 +42,15 @@ def with_norms(layers: Layers) -> Iterator[tuple[keras.layers.Layer, BatchNorm |
 def infer_layers(layers: Layers, x: Tensor) -> Tensor:
     """`run_layers` outside training. Batch norm scales the kernel, where that is smaller than the output.
 
-    TensorFlow then fuses the shift, a shortcut's addition and the ReLU into the convolution.
+    TensorFlow then fuses the shift, a shortcut's addition and the ReLU into the convolution. A batch
+    norm whose `call` was replaced, as `calibrate` does, is always called.
     """
     for layer, norm in with_norms(layers):
-        if norm and _pixels(x) >= math.prod(layer.kernel.shape[:3]):
+        if norm and "call" not in vars(norm) and _pixels(x) >= math.prod(layer.kernel.shape[:3]):
             x, kernel, factor, shift = (ops.cast(v, layer.compute_dtype) for v in (x, layer.kernel, *norm.affine()))
             x = layer.convolution_op(x, kernel * factor) + shift
         else:
-            x = norm(layer(x)) if norm else layer(x)
+            x = run_layers([layer, norm] if norm else [layer], x)
     return x
 
 
@@ -60,13 +63,24 @@ def build_layers(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
     """Builds the layers in order and returns the symbolic result."""
     for layer in layers:
         if not layer.built:
-            layer.build(x.shape)
+            # A layer without a `build` of its own builds its parts by being called.
+            if type(layer).build is keras.layers.Layer.build:
+                layer(x)
+            else:
+                layer.build(x.shape)
         x = layer.compute_output_spec(x)
     return x
 
 
+def check_channels_last() -> None:
+    """Refuses Keras' other data format."""
+    if keras.config.image_data_format() != "channels_last":
+        raise UsageError('These networks take channels last. Call keras.config.set_image_data_format("channels_last").')
+
+
 def convolution(width: int, size: int, initializer: Any, stride: int = 1, **kwargs: Any) -> list[keras.layers.Layer]:
     """A convolution without bias, padded equally on both sides as in Caffe and PyTorch."""
+    check_channels_last()
     # With a stride, "same" pads one side only, which shifts the map by a pixel.
     pad = [keras.layers.ZeroPadding2D(size // 2, **kwargs)] if stride > 1 and size > 1 else []
     padding = "same" if stride == 1 else "valid"
@@ -81,18 +95,21 @@ class Chain(keras.layers.Layer):
     """Applies `steps`, a list of layers, one after the other. A `stem` comes before a network's first block."""
 
     def __init__(self, steps: Layers, stem: bool = False, **kwargs: Any) -> None:
+        frozen = kwargs.pop("frozen_parts", ())
         super().__init__(**kwargs)
         self.steps, self.stem = list(steps), stem
+        self._frozen_parts = tuple(frozen)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         build_layers(self.steps, keras.KerasTensor(input_shape))
+        refreeze(self, self._frozen_parts)
 
     def connect(self, x: Any, run: Run) -> Any:
         """The layer's wiring, with `run` applying its parts."""
         return run(self.steps, x)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, run_layers if training else infer_layers)
+        return self.connect(x, runner(self, training))
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return self.connect(x, build_layers)
@@ -101,6 +118,7 @@ class Chain(keras.layers.Layer):
         return super().get_config() | {
             "steps": keras.saving.serialize_keras_object(list(self.steps)),
             "stem": self.stem,
+            "frozen_parts": frozen_parts(self),
         }
 
     @classmethod

@@ -89,7 +89,7 @@ class DropPath(keras.layers.Layer):
         self.reads = ((rows - spans)[..., None] == rows.T).astype("float32")
 
     def call(self, images: Tensor, training: bool = False) -> Path:
-        if not training:
+        if not (training and self.trainable):
             return self.path()
         return self.chosen or self.sample(draw(self.units, self.seed_generator))
 

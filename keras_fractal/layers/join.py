@@ -57,7 +57,7 @@ class FractalJoin(keras.layers.Layer):
 
     def call(self, inputs: Sequence[Tensor], live: Tensor | None = None, training: bool = False) -> Tensor:
         count = len(inputs)
-        if training:
+        if training and (self.trainable or self.place is not None):
             if self.place is None:
                 every = np.ones(len(inputs), bool)
                 kept, _ = sample_joins(every, self.local_drop, self.global_drop, draw(every, self.seed_generator))

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 
 from keras_fractal.errors import check_choice, check_range
-from keras_fractal.layers.chain import Run, build_layers, convolution, infer_layers, run_layers
+from keras_fractal.layers.chain import Run, build_layers, convolution, runner
 from keras_fractal.layers.initializers import He
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.norm import BatchNorm
+from keras_fractal.layers.weights import frozen_parts, refreeze
 
 # What comes before the first convolution, after the last one, and after the addition.
 # "n" is batch norm and "r" is ReLU; between convolutions there is always "nr".
@@ -65,6 +66,7 @@ class ResidualUnit(keras.layers.Layer):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
+        frozen = kwargs.pop("frozen_parts", ())
         super().__init__(**kwargs)
         check_range("filters", filters, 1)
         check_range("strides", strides, 1)
@@ -75,6 +77,7 @@ class ResidualUnit(keras.layers.Layer):
         self.filters, self.strides, self.version, self.bottleneck = filters, strides, version, bottleneck
         self.shortcut, self.shortcut_scale, self.residual_scale = shortcut, shortcut_scale, residual_scale
         self.preactivate, self.seed = preactivate, seed
+        self._frozen_parts = tuple(frozen)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         before, tail, after = PLACEMENTS[self.placement]
@@ -112,18 +115,21 @@ class ResidualUnit(keras.layers.Layer):
         self.skip = skip + self._scale(self.shortcut_scale)
         self.merged = activation(after, dtype=dtype)
         self.compute_output_spec(keras.KerasTensor(input_shape))
+        refreeze(self, self._frozen_parts)
 
     def _scale(self, factor: float) -> list[keras.layers.Layer]:
         return [] if factor == 1 else [keras.layers.Rescaling(factor, dtype=self.dtype_policy)]
 
-    def connect(self, x: Any, run: Run) -> Any:
-        """The layer's wiring, with `run` applying its parts."""
+    def connect(self, x: Any, run: Run, lesioned: bool = False) -> Any:
+        """The layer's wiring, with `run` applying its parts. If it is `lesioned`, only the shortcut is left."""
         x = run(self.shared, x)
+        if lesioned:
+            return run(self.merged, run(self.skip, x)) if self.shortcut else None
         y = run(self.residual, x)
         return run(self.merged, y + run(self.skip, x) if self.shortcut else y)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, run_layers if training else infer_layers)
+        return self.connect(x, runner(self, training))
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.connect(x, build_layers).shape, self.compute_dtype)
@@ -131,4 +137,6 @@ class ResidualUnit(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ["filters", "strides", "version", "bottleneck", "shortcut", "placement"]
         names += ["shortcut_scale", "residual_scale", "preactivate", "seed"]
-        return super().get_config() | {name: getattr(self, name) for name in names}
+        return (
+            super().get_config() | {name: getattr(self, name) for name in names} | {"frozen_parts": frozen_parts(self)}
+        )

@@ -7,13 +7,15 @@ import keras
 import numpy as np
 from keras import layers as stock
 
-from keras_fractal.layers import BatchNorm, Chain, ResidualUnit
+from keras_fractal.layers import BatchNorm, Chain, Conv, Halve, ResidualUnit
 from keras_fractal.layers.chain import Layers, with_norms
 from keras_fractal.models.columns import check_column, replay, statistics_of, stock_twin
+from keras_fractal.models.graph import operations_of
+from keras_fractal.models.outputs import Outputs, is_classifier
 from keras_fractal.models.parts import classifier_of, normalizer_of
 
 COPIED: Any = (stock.Conv2D, stock.ReLU, stock.Rescaling, stock.ZeroPadding2D, stock.MaxPooling2D)
-COPIED += (stock.GlobalAveragePooling2D, stock.Dense, stock.Activation)
+COPIED += (stock.GlobalAveragePooling2D, stock.Dense, stock.Activation, Conv, Halve)
 
 
 def fold(
@@ -22,7 +24,7 @@ def fold(
     """Copies the full network or one column into a plain model from pixels to float32 probabilities.
 
     Args:
-        model: A model from `build` or `extract_column`.
+        model: A functional model. Layers that are not ours or Keras' plainest are called as they are.
         column: The column, or `None` for the full network.
         dtype: The precision of the convolutions and of their weights.
         temperature: What the logits are divided by.
@@ -35,7 +37,7 @@ def fold(
     if column is not None:
         check_column(model, column)
     source, classifier = statistics_of(model, column), classifier_of(model)
-    exact = [normalizer_of(model), classifier, model.layers[-1]]
+    exact = [normalizer_of(model), classifier, operations_of(model)[-1]]
 
     def read(variable: keras.Variable) -> np.ndarray:
         return source(variable).numpy()
@@ -51,19 +53,17 @@ def fold(
                 x = stock.Rescaling(factor.tolist(), shift.tolist(), dtype=dtype)(x)
             elif isinstance(layer, (Chain, ResidualUnit)):
                 x = layer.connect(x, run)
-            elif isinstance(layer, COPIED):
+            elif type(layer) in COPIED:
                 x = (twin := stock_twin(layer, dtype="float32" if layer in exact else dtype))(x)
-                twin.set_weights(
-                    [read(weight) / (temperature if layer is classifier else 1) for weight in layer.weights]
-                )
-            elif not isinstance(layer, (stock.Dropout, stock.Identity)):
+                twin.set_weights([read(weight) for weight in layer.weights])
+            elif type(layer) not in (stock.Dropout, stock.Identity):
                 x = _borrow(layer, read, dtype)(x)
         return x
 
     images = keras.Input(model.input_shape[1:], name="images")
     outputs = replay(model, images, run, column)
-    if classifier and model.layers[-1].activation is keras.activations.linear:
-        outputs = stock.Softmax(dtype="float32")(outputs)
+    if is_classifier(model):
+        outputs = Outputs.of(model).probabilities(outputs, temperature)
     return keras.Model(images, outputs, name=f"{model.name}_folded")
 
 
@@ -92,4 +92,13 @@ def _borrow(layer: keras.layers.Layer, read: Any, dtype: str) -> keras.layers.La
     """A caller's own layer need have no config to copy it by, so it is called as it is, with today's weights."""
     weights = [read(variable) for variable in layer.trainable_variables]
     state = [read(variable) for variable in layer.non_trainable_variables]
-    return stock.Lambda(lambda x: keras.ops.cast(layer.stateless_call(weights, state, x)[0], dtype), dtype=dtype)
+
+    def call(x: Any) -> Any:
+        y = layer.stateless_call(weights, state, x, training=False)[0]
+        return keras.tree.map_structure(lambda part: keras.ops.cast(part, dtype) if _is_float(part) else part, y)
+
+    return stock.Lambda(call, dtype=dtype)
+
+
+def _is_float(tensor: Any) -> bool:
+    return "float" in keras.backend.standardize_dtype(tensor.dtype)

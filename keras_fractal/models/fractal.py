@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Glorot, Halve
+from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Glorot, Halve, ResidualUnit
 from keras_fractal.layers.chain import convolution
 from keras_fractal.layers.drop_path import Rates, check_rates, span
 from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
@@ -40,8 +40,8 @@ class Fractal:
             map) or "imagenet" (ResNet's first layer). It is as wide as the first block, or
             half as wide for "imagenet".
         initializer: "glorot" as in the paper, or "dirac", with which each unit starts near the identity.
-        unit: A function from a width to a new layer that keeps the map's size, to use in place of
-            convolution, batch norm and ReLU. Dropout then follows that layer.
+        unit: "residual" for a `ResidualUnit`, or a function from a width to a new layer that keeps the
+            map's size, to use in place of convolution, batch norm and ReLU. Dropout then follows that layer.
         seed: Seed of the initial weights, drop-path and dropout.
     """
 
@@ -56,7 +56,7 @@ class Fractal:
     last_pool: bool = True
     stem: str | None = None
     initializer: str = "glorot"
-    unit: Callable[[int], keras.layers.Layer] | None = None
+    unit: Callable[[int], keras.layers.Layer] | str | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +68,8 @@ class Fractal:
         check_choice("pool", self.pool, ("before_join", "after_join"))
         check_choice("stem", self.stem, STEMS)
         check_choice("initializer", self.initializer, INITIALIZERS)
+        if not callable(self.unit):
+            check_choice("unit", self.unit, (None, "residual"))
 
     @property
     def imagenet(self) -> bool:
@@ -145,13 +147,15 @@ class Fractal:
         if pools and self.pool == "after_join":
             x = keras.layers.MaxPooling2D(padding="same", name=f"block{block + 1}_pool")(x)
         if dropout and self.dropout_at == "block":
-            x = keras.layers.Dropout(dropout, seed=next(seed), name=f"block{block + 1}_dropout")(x)
+            # In a chain, it stops when it is frozen.
+            x = Chain([keras.layers.Dropout(dropout, seed=next(seed))], name=f"block{block + 1}_dropout")(x)
         return keras.layers.Identity(name=f"stage{block + 1}")(x)
 
     def _unit(self, width: int, dropout: float, halves: bool, seed: Iterator[Any]) -> list[keras.layers.Layer]:
         pool = [Halve()] if halves else []
         if self.unit:
-            return [self.unit(width), *([keras.layers.Dropout(dropout, seed=next(seed))] if dropout else []), *pool]
+            own = self.unit(width) if callable(self.unit) else ResidualUnit(width, seed=next(seed))
+            return [own, *([keras.layers.Dropout(dropout, seed=next(seed))] if dropout else []), *pool]
         conv = convolution(width, 3, INITIALIZERS[self.initializer](next(seed)))
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
         return [*conv, BatchNorm(dropout, seed=next(seed)), *pool, keras.layers.ReLU()]

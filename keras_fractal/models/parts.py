@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.layers import BatchNorm, Chain, Glorot
-from keras_fractal.layers.chain import convolution
+from keras_fractal.layers.chain import check_channels_last, convolution
+from keras_fractal.models.graph import operations_of
 
 # The factor by which each stem shrinks the image.
 STEMS = {None: 1, "conv": 1, "pool": 2, "imagenet": 4}
@@ -55,7 +56,7 @@ def normalizer_of(model: keras.Model) -> keras.layers.Rescaling | None:
 
 def stem_of(model: keras.Model) -> Chain | None:
     """The layers before a model's first block."""
-    return next((layer for layer in model.layers if isinstance(layer, Chain) and layer.stem), None)
+    return next((layer for layer in operations_of(model) if isinstance(layer, Chain) and layer.stem), None)
 
 
 def stages_of(model: keras.Model) -> list[keras.layers.Identity]:
@@ -70,9 +71,9 @@ def layers_by_stage(model: keras.Model) -> list[list[keras.layers.Layer]]:
 
 
 def classifier_of(model: keras.Model) -> keras.layers.Dense | None:
-    """The layer that gives a model's logits. Only their activation follows it."""
-    kinds = [type(layer) for layer in model.layers[-2:]]
-    return model.layers[-2] if kinds == [keras.layers.Dense, keras.layers.Activation] else None
+    """The layer that gives a model's logits, if only their activation follows it, as in `build`'s models."""
+    last = operations_of(model)[-2:]
+    return last[0] if list(map(type, last)) == [keras.layers.Dense, keras.layers.Activation] else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Ends:
         shape = tuple(self.input_shape or (side, side, 3))
         if len(shape) != 3 or not shape[2] or any(size is not None and size < 1 for size in shape):
             raise UsageError(f"`input_shape` must be (height, width, channels). Received: {shape}.")
+        check_channels_last()
+        if shape[0] in (1, 3) and shape[1] in (None, shape[2]) and shape[2] > 4:
+            raise UsageError(
+                f"`input_shape` must have its channels last, as (height, width, {shape[0]}). Received: {shape}."
+            )
         check_choice("pooling", self.pooling, (None, "avg", "max"))
         if self.classes is not None:
             check_range("classes", self.classes, 1)

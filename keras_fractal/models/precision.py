@@ -3,13 +3,14 @@
 import keras
 
 from keras_fractal.layers import Branch
+from keras_fractal.layers.weights import sublayers
 from keras_fractal.models.parts import normalizer_of
 
 
 def set_precision(model: keras.Model, dtype: str) -> None:
     """Computes in `dtype`, but for the first layer and the last, which stay exact. The weights stay float32."""
     exact = [normalizer_of(model), model.layers[-1]]
-    for layer in model._flatten_layers(include_self=False):
+    for layer in sublayers(model)[1:]:
         if not isinstance(layer, Branch) and layer not in exact:
             layer.dtype_policy = policy_name(dtype)
 

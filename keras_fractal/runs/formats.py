@@ -14,7 +14,15 @@ from keras_fractal.errors import UsageError, check_format
 FORMAT_VERSION = 2
 # What format 1 did where it stored null or nothing. It left a network's arguments to `build`.
 FORMAT_1: Values = {"target_accuracy": 0.95, "weights": "", "archives": "", "train_examples": 0, "draws": "backend"}
-FORMAT_1 |= {"folders": "literal", "fit": "centre", "decoding": "plain", "bits": 16, "background": 255}
+FORMAT_1 |= {
+    "mixup": 0.0,
+    "cutmix": 0.0,
+    "folders": "literal",
+    "fit": "centre",
+    "decoding": "plain",
+    "bits": 16,
+    "background": 255,
+}
 FORMAT_1 |= {
     "head": "zeros",
     "frozen": 0,
@@ -56,7 +64,7 @@ class Identity:
         check_format(folder, content["format_version"], FORMAT_VERSION)
         values = content["settings"]
         if content["format_version"] == 1:
-            content = content | {"splits": "", "export": True, "export_dir": ""}
+            content = content | {"splits": "", "export": True, "export_dir": "", "supplied": {}}
             values = FORMAT_1 | {name: value for name, value in values.items() if value is not None}
         return cls(make_plan(values), *(content[field.name] for field in dataclasses.fields(cls)[1:]))
 
@@ -80,6 +88,7 @@ class Config(Identity):
     versions: dict[str, str]
     export: bool = True
     export_dir: str = ""
+    supplied: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def refuse(what: str, differences: Iterable[str], mend: str = "") -> None:

@@ -53,7 +53,8 @@ class Run:
     @functools.cached_property
     def model(self) -> keras.Model:
         """The trained model, in float32 and without a temperature."""
-        with reading(self._finished(self.folder.model), REMAKE):
+        own = "If it has layers of your own, register them with Keras, and open the run from Python. "
+        with reading(self._finished(self.folder.model), own * ("model" in self.config.supplied) + REMAKE):
             return keras.saving.load_model(self.folder.model, compile=False)
 
     @property

@@ -43,9 +43,9 @@ class Display(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         progress, plan = self.trainer.progress, self.trainer.plan
-        if progress.step < self.trainer.steps and progress.has_stalled(plan.patience):
-            self._say(f"Stopping, since {plan.patience} epochs brought no lower validation loss.")
-        if plan.keep != "last" and (kept := progress.choose(plan.keep)):
+        if progress.step < self.trainer.steps and progress.has_stalled(plan.patience, plan.epochs):
+            self._say(f"Stopping, since {plan.patience} epochs brought no better validation accuracy.")
+        if plan.keep != "last" and (kept := progress.choose(plan.keep)) and kept["epoch"] < len(progress.history):
             self._say(f"Keeping epoch {kept['epoch']}." if kept["epoch"] else "No epoch beat the start, which is kept.")
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
@@ -98,6 +98,7 @@ class Record(keras.callbacks.Callback):
     def save(self) -> None:
         """Replaces the checkpoint."""
         self.trainer.check_weights()
+        self.trainer.notice_rate()
         self.folder.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.folder.checkpoint) as partial:
             partial.write_bytes(self.trainer.state.save())

@@ -30,7 +30,8 @@ def score_held_out(trainer: Trainer) -> dict[str, Predictions]:
     trainer.finish()
     splits = [trainer.dataset.held_out[name] for name in ("validation", "test") if name in trainer.dataset.held_out]
     predictions = {split.name: trainer.predict_validation() for split in splits[:-1]}
-    set_precision(trainer.model, "float32")
+    if trainer.dtype != "float32":
+        set_precision(trainer.model, "float32")
     scorer = Scorer(trainer.model, trainer.devices.compile, trainer.devices.replicas)
     return predictions | {split.name: scorer.predict(split) for split in splits[-1:]}
 

@@ -79,7 +79,7 @@ class KeptBatches(Batches):
 def keep(model: keras.Model, plan: Plan, batches: Batches, shared: dict[int, Features]) -> Batches:
     """`batches`, or kept features in their place where those would repeat and fit. Trials of a search have `shared`."""
     repeats = plan.augment == "none" or (plan.augment == "crop" and plan.min_area == 1)
-    if not plan.frozen or not repeats:
+    if not plan.frozen or not repeats or plan.mixup or plan.cutmix:
         return batches
     each = 2 * math.prod(stages_of(model)[plan.frozen - 1].output.shape[1:])
     if each * _count(batches.dataset, plan.mirror) > MAX_BYTES:

@@ -1,6 +1,7 @@
 """The update rules and the learning-rate schedules."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ DROPS = {"halving": [1 - 0.5**k for k in range(1, 11)], "quarters": [1 / 2, 3 / 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A linear rise and fall, or the papers' tenfold drops after a warm-up at a tenth of the peak."""
+    """A linear rise and then a line or a cosine, or the papers' tenfold drops after a warm-up at a tenth."""
 
     kind: str
     peak: float
@@ -25,10 +26,10 @@ class Schedule:
     warmup: int = 0
 
     def __call__(self, step: int) -> float:
-        if self.kind == "linear":
-            return self.peak * min(
-                (step + 1) / (self.warmup + 1), (self.steps - step) / max(self.steps - self.warmup, 1)
-            )
+        if self.kind not in DROPS:
+            left = min((self.steps - step) / max(self.steps - self.warmup, 1), 1)
+            fall = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1}[self.kind]
+            return self.peak * min((step + 1) / (self.warmup + 1), fall)
         drops = sum(step >= round(share * self.steps) for share in DROPS[self.kind])
         return self.peak * 0.1 ** (drops + (step < self.warmup))
 

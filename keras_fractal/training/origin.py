@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_fractal.config.network import arguments
+from keras_fractal.config.network import CUSTOM, arguments
 from keras_fractal.config.plan import Plan, Values
 from keras_fractal.config.settings import NETWORK
 from keras_fractal.data.dataset import Dataset
@@ -43,7 +43,9 @@ class Origin:
                 f"`weights` must be `imagenet`, {', '.join(pretrained.REVISIONS)}, a timm .safetensors file, a "
                 f"finished run folder, or the model.keras inside one. Received: {weights!r}."
             )
-        return cls(run=Run(folder.path))
+        if (run := Run(folder.path)).plan.model == CUSTOM:
+            raise UsageError(f"{weights} trained a model of your own. Go on with model=kf.Run({weights!r}).model.")
+        return cls(run=run)
 
     @property
     def channels(self) -> int | None:

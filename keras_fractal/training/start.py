@@ -53,7 +53,7 @@ def default_folder(given: Values, suffix: str = "") -> Path:
     return Path(f"runs/{data_name(values['data'])}-{model_name(values)}{suffix}")
 
 
-def new_plan(given: Values, may_carry_on: bool = False) -> Prepared:
+def new_plan(given: Values, may_carry_on: bool = False, channels: int | None = None) -> Prepared:
     """The recipe's plan and its divided data. A longer version of an earlier run has that run's plan and splits."""
     origin = Origin.find(given.get("weights", ""))
     if may_carry_on and origin.run and origin.is_lengthened_by(given):
@@ -65,7 +65,7 @@ def new_plan(given: Values, may_carry_on: bool = False) -> Prepared:
     splitting.check_classes(source := open_data(values))
     network, why = choice.choose_network(source, values) if choice.is_open(values) else ({}, "")
     origin = Origin.find(network["weights"]) if network else origin
-    return prepare(values | network, source, origin.channels, why)
+    return prepare(values | network, source, channels or origin.channels, why)
 
 
 def stored_plan(stored: Identity, given: Values, what: str, mend: str = "") -> Prepared:

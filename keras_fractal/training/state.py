@@ -25,6 +25,7 @@ class Progress:
         loss_sum: The sum of the losses of this epoch's steps.
         correct: The number of this epoch's images that were classified right.
         start: How the first weights did on the validation images, if the run has to beat them.
+        rate: The learning rate that a callback has set, which then stands in for the schedule.
     """
 
     step: int = 0
@@ -33,27 +34,32 @@ class Progress:
     loss_sum: float = 0.0
     correct: int = 0
     start: dict[str, float] = dataclasses.field(default_factory=dict)
+    rate: float | None = None
 
     def choose(self, keep: str) -> dict[str, float]:
         """The row of the epoch that the setting `keep` stands for; of equals, the last. Empty if there is none."""
         rows = [row for row in reversed(self.history) if "val_accuracy" in row]
         if keep == "best":
             return max(rows, key=lambda row: row["val_accuracy"], default={})
-        if keep == "surest":
-            no_worse = [row for row in rows if row["val_accuracy"] >= self.start["val_accuracy"]]
-            return min(no_worse, key=lambda row: row["val_loss"], default=self.start)
+        if keep == "guarded":
+            return next((row for row in rows if row["val_accuracy"] >= self.start["val_accuracy"]), self.start)
         return self.history[-1] if self.history else {}
 
-    def has_stalled(self, patience: int) -> bool:
-        """Whether the last `patience` epochs brought no lower validation loss."""
-        losses = [row.get("val_loss", 0.0) for row in self.history]
-        return 0 < patience < len(losses) and min(losses[-patience:]) >= min(losses[:-patience])
+    def has_stalled(self, patience: int, epochs: int) -> bool:
+        """Whether the last `patience` epochs brought no better validation accuracy, in the last third of the run.
+
+        Before that, the rate is high, and a pause says little of what its fall will bring.
+        """
+        scores = [row.get("val_accuracy", 0.0) for row in self.history]
+        is_late = len(scores) >= 2 / 3 * epochs
+        return is_late and 0 < patience < len(scores) and max(scores[-patience:]) <= max(scores[:-patience])
 
 
 class State:
     """Names the variables of a training, and saves and restores them with its `progress`, `best_weights` and `doubts`.
 
     A weight is `weight/<layer>/<name>`, and each of its optimizer's slots `optimizer/<layer>/<name>/<slot>`.
+    With `numbered`, for a caller's objects whose names may differ in the next process, they have numbers.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class State:
         optimizer: keras.optimizers.Optimizer,
         metrics: Sequence[keras.metrics.Metric],
         images: int,
+        numbered: bool = False,
     ) -> None:
         self.progress, self.doubts = Progress(), Doubts.empty(images)
         self.best_weights: list[np.ndarray] = []
@@ -74,6 +81,9 @@ class State:
             path, _, kind = variable.name.rpartition("_")
             slots.append((f"{owners[path]}/{kind}" if path in owners else variable.name, variable))
         self.groups = {"weight": weights, "optimizer": _numbered(slots)}
+        if numbered:
+            lists = {"weight": model.weights, "optimizer": [variable for _, variable in slots]}
+            self.groups = {group: {str(i): v for i, v in enumerate(variables)} for group, variables in lists.items()}
         if inner is not optimizer:
             self.groups["loss_scale"] = {"steps": optimizer.step_counter, "scale": optimizer.dynamic_scale}
         for metric in metrics:

@@ -36,9 +36,13 @@ from keras_fractal.training.callbacks import Display, Record, pausing_on_signals
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.ending import close_run, score_held_out
 from keras_fractal.training.origin import Origin, build_planned
+from keras_fractal.training.supplied import Supplied, copy_weights
 from keras_fractal.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+# With one of these among the callbacks, the recipe brings no schedule of its own.
+RATE_SETTERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
 def train(
@@ -60,15 +64,21 @@ def train(
         metrics: Keras metrics of class numbers and probabilities, to add to the history.
         **settings: The fields of `Settings`, which are also the command's flags. `data` may also be
             `(images, labels)`, a `tf.data.Dataset`, or a dict from the names of splits to any data.
+            `model` may be a Keras model, `optimizer` a Keras optimizer, and `augment` a layer or a function
+            of a batch; `loss` takes a Keras loss. Pass the same again to resume.
 
     Raises:
         SystemExit: After SIGINT or SIGTERM, once the checkpoint is saved.
     """
-    given, began = Settings(**settings), time.monotonic()
+    own, began = Supplied.take(settings), time.monotonic()
+    given = Settings(**settings)
+    values = own.settle(given.for_plan())
+    if any(isinstance(callback, RATE_SETTERS) for callback in callbacks):
+        values = {"schedule": "constant", "warmup_steps": 0} | values
     devices = start.open_devices(given)
-    folder = RunFolder(Path(run_dir or start.default_folder(given.for_plan())).expanduser())
-    stored, prepared = _plan(folder, given.for_plan(), devices)
-    if not run_dir and not stored and choice.is_open(given.for_plan()):
+    folder = RunFolder(Path(run_dir or start.default_folder(values)).expanduser())
+    stored, prepared = _plan(folder, values, own, devices)
+    if not run_dir and not stored and choice.is_open(values):
         folder = RunFolder(start.default_folder(prepared.plan.values()))
     if stored:
         export, export_dir = (
@@ -106,7 +116,7 @@ def train(
             sys.stderr.writelines(f"{note}\n" for note in prepared.notes)
         else:
             prepared = dataclasses.replace(prepared, source=chiefs.divide(prepared.source))
-        trainer = _prepare(folder, stored, prepared, devices, metrics)
+        trainer = _prepare(folder, stored, prepared, devices, metrics, own)
         if prepared.plan.minutes and not prepared.plan.steps:
             trainer.plan = fit_to_minutes(trainer, began, stretch=given.epochs is None)
             prepared = dataclasses.replace(prepared, plan=trainer.plan)
@@ -119,11 +129,13 @@ def train(
                 target.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after the training.
         _fit(trainer, folder, callbacks)
         predictions = score_held_out(trainer)
+        if own.model is not None and own.model is not trainer.model:
+            copy_weights(trainer.model, own.model)
         close = functools.partial(close_run, trainer, folder, predictions, target if export else None)
         return json.loads(devices.from_chief(close))
 
 
-def _plan(folder: RunFolder, given: Values, devices: Devices) -> tuple[Config | None, Prepared]:
+def _plan(folder: RunFolder, given: Values, own: Supplied, devices: Devices) -> tuple[Config | None, Prepared]:
     """What the chief's folder holds, if anything, and the plan with its data."""
 
     def read() -> bytes:
@@ -131,15 +143,23 @@ def _plan(folder: RunFolder, given: Values, devices: Devices) -> tuple[Config | 
         return json.dumps(folder.read_config().to_json()).encode() if folder.config.exists() else b""
 
     if not (content := devices.from_chief(read)):
-        return None, start.new_plan(given, may_carry_on=True)
+        return None, start.new_plan(given, may_carry_on=True, channels=own.channels)
     stored = Config.from_json(json.loads(content), folder.path)
+    if (now := own.describe()) or not folder.metrics.exists():
+        names = sorted(name for name in {*now, *stored.supplied} if now.get(name) != stored.supplied.get(name))
+        changes = [
+            f"your own {name} was {stored.supplied.get(name, 'none')}, now {now.get(name, 'none')}" for name in names
+        ]
+        refuse(f"{folder.path} holds another run", changes, "To resume it, pass the same objects from Python.")
     mend = ""
     if folder.metrics.exists() and given.get("epochs", 0) > stored.plan.epochs:
         mend = f"To carry on, pass a new `run_dir` with --weights={folder.path} --epochs={given['epochs']}."
     return stored, start.stored_plan(stored, given, f"{folder.path} holds another run", mend)
 
 
-def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devices: Devices, metrics: Any) -> Trainer:
+def _prepare(
+    folder: RunFolder, stored: Config | None, prepared: Prepared, devices: Devices, metrics: Any, own: Supplied
+) -> Trainer:
     """The trainer at this run's checkpoint, at that of the run which it lengthens, or else at its first weights."""
     plan, checkpoint = prepared.plan, folder.checkpoint
     saved = devices.from_chief(lambda: b"+" + checkpoint.read_bytes() if checkpoint.exists() else b"")
@@ -154,13 +174,15 @@ def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devic
         saved = b"+" + checkpoint.read_bytes()
     if not saved and folder.model.exists():
         raise UsageError(f"{folder.path} has a model but no checkpoint, so nothing resumes. Pass a new `run_dir`.")
-    dataset = prepared.load(stored.input_shape[2] if stored else origin.channels)
+    dataset = prepared.load(stored.input_shape[2] if stored else own.channels or origin.channels)
     with devices.scope():
-        if saved and stored:
+        if own.model is not None:
+            model = own.place_model(devices, len(dataset.class_names))
+        elif saved and stored:
             model = build_planned(plan, dataset, stored.mean, stored.std)
         else:
             model = origin.build_model(plan, dataset)
-    trainer = Trainer(model, plan, dataset, devices, metrics)
+    trainer = Trainer(model, plan, dataset, devices, metrics, own=own)
     if saved:
         with reading(checkpoint, "Put back a copy, or delete it to start again."):
             trainer.state.restore(saved[1:])
@@ -172,8 +194,12 @@ def _prepare(folder: RunFolder, stored: Config | None, prepared: Prepared, devic
 
 
 def _config(prepared: Prepared, trainer: Trainer) -> Config:
-    normalizer, dataset = normalizer_of(trainer.model), trainer.dataset
-    assert normalizer
+    dataset, mean, std = trainer.dataset, trainer.dataset.mean, trainer.dataset.std
+    if trainer.own.model is None and (normalizer := normalizer_of(trainer.model)):
+        mean, std = (
+            (-np.array(normalizer.offset) / normalizer.scale).tolist(),
+            (1 / np.array(normalizer.scale)).tolist(),
+        )
     splits = [dataset.train, *dataset.held_out.values()]
     libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "pillow")}
     libraries[keras.backend.backend()] = importlib.import_module(keras.backend.backend()).__version__
@@ -181,8 +207,9 @@ def _config(prepared: Prepared, trainer: Trainer) -> Config:
         **vars(Identity.of(prepared)),
         class_names=dataset.class_names,
         input_shape=list(dataset.view.shape),
-        mean=(-np.array(normalizer.offset) / normalizer.scale).tolist(),
-        std=(1 / np.array(normalizer.scale)).tolist(),
+        mean=mean,
+        std=std,
+        supplied=trainer.own.describe(),
         examples={split.name: len(split) for split in splits},
         skipped=list(dataset.train.images.skipped.values()),
         versions={"keras_fractal": keras_fractal.__version__, **libraries},
@@ -194,7 +221,7 @@ def _fit(trainer: Trainer, folder: RunFolder, callbacks: Sequence[keras.callback
     if record and trainer.plan.weights and not folder.checkpoint.exists():
         record.save()  # From here on, the run no longer needs the weights that it started from.
     with pausing_on_signals(trainer) as received:
-        finished = trainer.fit([*([record] if record else []), Display(trainer), *callbacks])
+        finished = trainer.fit([Display(trainer), *callbacks, *([record] if record else [])])
         if not finished and record:
             record.save()
     if received or not finished:

@@ -8,14 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fractal.config.network import CUSTOM
 from keras_fractal.config.plan import Plan
 from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
+from keras_fractal.data.mixing import mix
 from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.errors import UsageError
 from keras_fractal.evaluation.predictions import Predictions, Scorer
-from keras_fractal.models.calibration import calibrate, measure
+from keras_fractal.models.calibration import calibrate, measure, norms_of
 from keras_fractal.models.compiling import compiled
+from keras_fractal.models.graph import holds_inference
+from keras_fractal.models.outputs import Outputs
 from keras_fractal.models.parts import layers_by_stage, stages_of
 from keras_fractal.models.precision import set_precision
 from keras_fractal.training.devices import Devices
@@ -24,6 +28,7 @@ from keras_fractal.training.kept import Features, KeptBatches, keep
 from keras_fractal.training.objective import Batch, Objective
 from keras_fractal.training.optimizers import Schedule, make_optimizer
 from keras_fractal.training.state import Progress, State
+from keras_fractal.training.supplied import Supplied
 
 
 class Diverged(UsageError):
@@ -34,12 +39,13 @@ class Trainer:
     """Trains a model by a plan.
 
     Args:
-        model: A classifier from `build`, made in the devices' scope.
+        model: A classifier, made in the devices' scope.
         plan: What to do.
         dataset: The images.
         devices: Where to train.
         metrics: Keras metrics of labels and probabilities, to log beside the loss and the accuracy.
         shared: The kept features of other trainers that began with the same weights and images.
+        own: What the caller supplied.
 
     Attributes:
         state: All that a checkpoint holds.
@@ -54,6 +60,7 @@ class Trainer:
         devices: Devices,
         metrics: Sequence[Any] = (),
         shared: dict[int, Features] | None = None,
+        own: Supplied | None = None,
     ) -> None:
         if plan.batch_size < 2 * devices.replicas:
             raise UsageError(
@@ -61,24 +68,32 @@ class Trainer:
                 f"Received: {plan.batch_size}."
             )
         self.model, self.plan, self.dataset, self.devices, self.pause = model, plan, dataset, devices, False
-        self.dtype = devices.dtype(plan.precision)
-        set_precision(model, self.dtype)
+        self.own, self.dtype = own or Supplied(), devices.dtype(plan.precision)
+        if self.dtype != "float32":
+            set_precision(model, self.dtype)
+        self.own.build_augment(dataset.view.shape)
         images = Batches(dataset, plan.batch_size, plan.seed, plan.augment, plan.shift, plan.min_area, plan.mirror)
-        self.batches = keep(model, plan, images, {} if shared is None else shared)
+        self.batches = images if self.own.augment else keep(model, plan, images, {} if shared is None else shared)
         self.entry = stages_of(model)[plan.frozen - 1].output if isinstance(self.batches, KeptBatches) else None
         self.scorer = Scorer(model, devices.compile, devices.replicas, live=True, start=self.entry)
         self._frozen = [layer for layers in layers_by_stage(model)[: plan.frozen] for layer in layers]
         for layer in self._frozen:
             layer.trainable = False
         with devices.scope():
-            self.optimizer = scaled = make_optimizer(plan, model, self.dtype)
+            if self.own.optimizer:
+                self.optimizer = scaled = self.own.make_optimizer(plan.learning_rate)
+            else:
+                self.optimizer = scaled = make_optimizer(plan, model, self.dtype)
             if self.dtype == "float16":
                 scaled = keras.optimizers.LossScaleOptimizer(self.optimizer)
             scaled.build(model.trainable_variables)
         self.metrics = [keras.metrics.get(metric) for metric in metrics if metric not in ("accuracy", "acc")]
         counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
-        self.state = State(model, scaled, self.metrics, len(dataset.train.images.source.labels))
-        self.objective = Objective(model, plan, counts, self.entry)
+        numbered = CUSTOM in (plan.model, plan.optimizer)
+        self.state = State(model, scaled, self.metrics, len(dataset.train.images.source.labels), numbered)
+        loss = self.own.make_loss(Outputs.of(model)) if self.own.loss else None
+        self.objective = Objective(model, plan, counts, self.entry, loss)
+        self._last_rate = float(self.optimizer.learning_rate.numpy())
         self.take_steps = devices.make_step(self.objective, scaled)
         self._measure = compiled(model, lambda batch: measure(model, batch, self.entry))
 
@@ -88,10 +103,15 @@ class Trainer:
         whole = self.plan.epochs * self.batches.per_epoch
         return min(self.plan.steps or whole, whole)
 
-    @property
-    def schedule(self) -> Schedule:
-        """The learning rate of each step."""
-        return Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)
+    def rate(self, step: int) -> float:
+        """The learning rate of a step."""
+        planned = Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)
+        return (self.own.schedule or planned)(step) if self.progress.rate is None else self.progress.rate
+
+    def notice_rate(self) -> None:
+        """Takes over a rate that a callback has given the optimizer since the loop last did."""
+        if (rate := float(self.optimizer.learning_rate.numpy())) != self._last_rate:
+            self.progress.rate = self._last_rate = rate
 
     @property
     def progress(self) -> Progress:
@@ -102,27 +122,35 @@ class Trainer:
         """Readies the first weights of a run: fits the outputs that are `new`, and notes the score to beat."""
         if self.plan.head == "linear" and new.any():
             fit_classifier(self.model, new, self.batches, self.entry, self.objective.handicaps, self.devices)
-        if self.plan.keep == "surest":
+        if self.plan.keep == "guarded":
             self.progress.start = {"epoch": 0, **self._score()}
             self.state.best_weights = self.model.get_weights()
 
     def fit(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> bool:
         """Trains on from the step that it has reached. Returns False if it paused before the end."""
         per_epoch, model, progress = self.batches.per_epoch, self.model, self.progress
-        model.optimizer, model.stop_training = self.optimizer, False
+        self._before, model.optimizer, model.stop_training = getattr(model, "optimizer", None), self.optimizer, False
         listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.plan.epochs, steps=per_epoch)
         listeners.on_train_begin()
+        for callback in (c for c in callbacks if isinstance(c, keras.callbacks.ReduceLROnPlateau)):
+            for row in progress.history:  # On resuming, it must know how long it has waited.
+                callback.on_epoch_end(row["epoch"] - 1, dict(row))
+        self._set_rate()
         mark, first = time.monotonic(), progress.step
         next(self.batches.for_calibration())  # Kept features are computed here, and not in a loader's thread.
         for shares in prefetch(self._load, self._calls(), max(THREADS // 2, 1)):
-            if model.stop_training or progress.has_stalled(self.plan.patience):
+            if model.stop_training or progress.has_stalled(self.plan.patience, self.plan.epochs):
                 break
             epoch, position = divmod(progress.step, per_epoch)
             if not position or progress.step == first:
                 listeners.on_epoch_begin(epoch)
+                if position:  # A scheduler has had its say on this epoch, before the run was stopped.
+                    self._set_rate()
             listeners.on_train_batch_begin(position)
+            self.notice_rate()
             steps = range(progress.step, progress.step + len(next(iter(shares.values())).labels))
-            rates = np.array(list(map(self.schedule, steps)), "float32")
+            rates = np.array(list(map(self.rate, steps)), "float32")
+            self._last_rate = float(rates[-1])
             results, paused = self.take_steps(shares, rates, np.float32(self.pause))
             logs = self._count(*map(np.asarray, results))
             ends_epoch = progress.step % per_epoch == 0 or progress.step == self.steps
@@ -148,7 +176,7 @@ class Trainer:
         if "validation" not in self.dataset.held_out:
             return {}
         # A column's moving statistics are too stale, at a high rate, to show how good it is.
-        calibrate(self.model, self.batches.for_calibration(256), self._measure)
+        self._calibrate(256)
         return self._score()
 
     def predict_validation(self) -> Predictions:
@@ -159,10 +187,12 @@ class Trainer:
     def finish(self) -> None:
         """Takes the chosen epoch's weights, and recomputes the statistics with dropout off."""
         del self.model.optimizer
+        if self._before is not None:
+            self.model.optimizer = self._before
         if self.state.best_weights:
             self.model.set_weights(self.state.best_weights)
-        if self.plan.keep != "surest":  # That model must stay the one that earned its score.
-            calibrate(self.model, self.batches.for_calibration(), self._measure)
+        if self.plan.keep != "guarded":  # That model must stay the one that earned its score.
+            self._calibrate(2500)
         for layer in self._frozen:
             layer.trainable = True
         self.check_weights()
@@ -171,6 +201,16 @@ class Trainer:
         """Refuses to go on with weights that are not finite."""
         if not all(np.isfinite(weight.numpy()).all() for weight in self.model.weights):
             raise self._diverged()
+
+    def _set_rate(self) -> None:
+        self.optimizer.learning_rate.assign(
+            self.plan.learning_rate if self.progress.rate is None else self.progress.rate
+        )
+        self._last_rate = float(self.optimizer.learning_rate.numpy())
+
+    def _calibrate(self, images: int) -> None:
+        if any(norm.trainable for norm in norms_of(self.model)) and not holds_inference(self.model):
+            calibrate(self.model, self.batches.for_calibration(images), self._measure)
 
     def _calls(self) -> Iterator[range]:
         """The steps of each call that is left. No call crosses the end of an epoch."""
@@ -186,9 +226,18 @@ class Trainer:
         shares = {}
         for replica in self.devices.local_replicas:
             share = slice(edges[replica], edges[replica + 1])
-            batches = [Batch(*self.batches.at(step, share), *self.objective.chances(step, replica)) for step in steps]
+            batches = [self._batch(step, replica, share) for step in steps]
             shares[replica] = keras.tree.map_structure(lambda *arrays: np.stack(arrays), *batches)
         return shares
+
+    def _batch(self, step: int, replica: int, share: slice) -> Batch:
+        (images, labels), kept = self.batches.at(step, share), 1.0
+        rng = np.random.default_rng([self.plan.seed, 3, step, replica])
+        if self.own.augment:
+            images = self.own.apply_augment(images, rng)
+        if self.plan.mixup or self.plan.cutmix:
+            images, kept = mix(images, self.plan.mixup, self.plan.cutmix, rng)
+        return Batch(images, labels, *self.objective.chances(step, replica), np.float32(kept))
 
     def _count(self, losses: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """Adds some steps to the progress, and returns the epoch's means so far."""
@@ -222,7 +271,7 @@ class Trainer:
         self.check_weights()
         progress = self.progress
         row = {"epoch": math.ceil(progress.step / self.batches.per_epoch), **logs}
-        row |= {"learning_rate": self.schedule(progress.step - 1), **self.validate()}
+        row |= {"learning_rate": self.rate(progress.step - 1), **self.validate()}
         for metric in self.metrics:
             metric.reset_state()
         progress.loss_sum, progress.correct = 0.0, 0

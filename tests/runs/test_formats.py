@@ -23,7 +23,7 @@ def test_a_finished_run_of_format_1_opens_and_serves():
     assert len(run.folder.read_history()) == 2
     for saved_model in ("stored/export", run.export("export")):
         (result,) = kf.Classifier.of_saved_model(saved_model).classify(["stored/digit.png"])
-        assert result == pytest.approx(expected, abs=1e-4)
+        assert result == pytest.approx(expected | {"unsure": expected["probability"] < 0.5}, abs=1e-4)
     kf.train("longer", weights="stored/run", epochs=3, export=False)
     assert kf.Run("longer").folder.read_history()[:2] == run.folder.read_history()
 

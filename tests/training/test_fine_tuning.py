@@ -64,18 +64,18 @@ def test_a_new_class_is_fitted_and_known_ones_keep_their_outputs_by_name(parent,
         np.testing.assert_array_equal(new[..., 1:] if new.shape != old.shape else new, old)
 
 
-def test_the_surest_epoch_is_no_less_accurate_than_the_start():
-    scores = [(0.8, 0.5), (0.9, 0.4), (0.7, 0.2), (0.95, 0.45), (0.9, 0.3)]
-    start, *rows = ({"epoch": i, "val_accuracy": a, "val_loss": loss} for i, (a, loss) in enumerate(scores))
+def test_the_guarded_epoch_is_no_less_accurate_than_the_start():
+    start, *rows = ({"epoch": i, "val_accuracy": value} for i, value in enumerate([0.8, 0.7, 0.9, 0.8, 0.75]))
     progress = Progress(history=rows, start=start)
-    assert [progress.choose(keep)["epoch"] for keep in ("last", "best", "surest")] == [4, 3, 4]
-    assert [progress.has_stalled(patience) for patience in range(5)] == [False, True, True, False, False]
-    assert Progress(history=rows[1:2], start=start).choose("surest") is start
+    assert [progress.choose(keep)["epoch"] for keep in ("last", "best", "guarded")] == [4, 2, 3]
+    assert [progress.has_stalled(patience, 6) for patience in range(5)] == [False, True, True, False, False]
+    assert not progress.has_stalled(2, 7)
+    assert Progress(history=rows[:1], start=start).choose("guarded") is start
 
 
 def test_a_stalled_run_stops(parent, shapes):
     kf.train("run", data=shapes, weights=parent, frozen=3, epochs=9, patience=2, learning_rate=0.0, **QUIET)
-    assert len(kf.Run("run").folder.read_history()) == 3
+    assert len(kf.Run("run").folder.read_history()) == 6
 
 
 def test_trials_share_their_features(parent, shapes, monkeypatch):

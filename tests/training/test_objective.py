@@ -30,7 +30,7 @@ def test_the_model_trains_the_sub_network_that_it_is_asked_for(shapes, column):
     images, objective = batch_of(trainer).images, trainer.objective
     reference = kf.extract_column(trainer.model, column) if column else trainer.model
     expected = np.log(numpy(reference(numpy(images), training=True)))
-    logits = numpy(objective.logits(images, objective.sampler.path(column)))
+    logits = numpy(objective.forward(images, objective.sampler.path(column)))
     np.testing.assert_allclose(log_softmax(logits, 1), expected, atol=1e-4)
 
 
