@@ -25,8 +25,7 @@ def commands():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_snippets_run_and_links_lead_somewhere(page):
     text = page.read_text("utf-8")
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists(), file
@@ -71,4 +70,4 @@ def test_the_quick_commands_run(cli):
     for arguments in quick:
         status, output, errors = cli(*arguments)
         assert (status, bool(output)) == (0, True), (arguments, errors)
-    assert all(Path(path).is_dir() for path in ("saved_models/pets/2", "saved_models/pets_column1/1"))
+    assert all(Path(path).is_dir() for path in ("saved_models/pets/2", "saved_models/fractal_pets_column1/1"))
