@@ -89,6 +89,12 @@ def write_shapes(root, count=40, classes=CLASSES, size=12, seed=0):
     return root
 
 
+def tempered(run, probabilities, column=None):
+    """What a run's exports make of its model's probabilities."""
+    powers = numpy(probabilities) ** (1 / run.trust().temperature(column))
+    return powers / powers.sum(1, keepdims=True)
+
+
 def perturb(model):
     """Gives every weight and statistic its own value, so that a mix-up shows."""
     rng = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fractal.layers.chain import Chain, Layers, runner
+from keras_fractal.layers.chain import Chain, Layers, Run, running
 from keras_fractal.layers.kernels import Tensor, either
 from keras_fractal.layers.weights import seed_states, statistics
 
@@ -68,6 +68,10 @@ class Branch(Chain):
     def call(self, x: Tensor, training: bool = False, live: Tensor = None, tracks: Tensor = None) -> Tensor:
         if not training:
             return super().call(x)
+        with running(self, training) as run_steps:
+            return self._train(x, run_steps, live, tracks)
+
+    def _train(self, x: Tensor, run_steps: Run, live: Tensor, tracks: Tensor) -> Tensor:
         # State and losses pass through the condition as values: JAX and XLA replicas allow no update inside.
         variables = [variable for layer in self.steps for variable in layer.variables]
         values = {id(variable): variable.value for variable in variables}
@@ -81,7 +85,7 @@ class Branch(Chain):
 
         def run() -> list[Tensor]:
             with keras.StatelessScope([(v, values[id(v)]) for v in variables], collect_losses=True) as scope:
-                y = runner(self, training)(self.steps, x)
+                y = run_steps(self.steps, x)
             has_losses.append(bool(scope.losses))
             return [
                 ops.cast(y, output.dtype),

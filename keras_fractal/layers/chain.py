@@ -1,5 +1,6 @@
 """Layers in a row, and the convolutions that the networks put in them."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +27,13 @@ def run_layers(layers: Layers, x: Tensor, training: bool = False) -> Tensor:
     return x
 
 
-def runner(layer: keras.layers.Layer, training: bool) -> Run:
-    """How a layer applies its parts. When it is frozen, they act as at inference."""
-    return functools.partial(run_layers, training=True) if training and layer.trainable else infer_layers
+@contextlib.contextmanager
+def running(layer: keras.layers.Layer, training: bool) -> Iterator[Run]:
+    """Yields how a layer applies its parts during its call. When it is frozen, they act as at inference."""
+    yield functools.partial(run_layers, training=True) if training and layer.trainable else infer_layers
+    if training:
+        # Keras hands the last `training` that any part was given on to all the layers that follow.
+        layer._get_call_context().set_value("training", True)
 
 
 def with_norms(layers: Layers) -> Iterator[tuple[keras.layers.Layer, BatchNorm | None]]:
@@ -109,7 +114,8 @@ class Chain(keras.layers.Layer):
         return run(self.steps, x)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, runner(self, training))
+        with running(self, training) as run:
+            return self.connect(x, run)
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return self.connect(x, build_layers)

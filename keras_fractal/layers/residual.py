@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_fractal.errors import check_choice, check_range
-from keras_fractal.layers.chain import Run, build_layers, convolution, runner
+from keras_fractal.layers.chain import Run, build_layers, convolution, running
 from keras_fractal.layers.initializers import He
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.norm import BatchNorm
@@ -129,7 +129,8 @@ class ResidualUnit(keras.layers.Layer):
         return run(self.merged, y + run(self.skip, x) if self.shortcut else y)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.connect(x, runner(self, training))
+        with running(self, training) as run:
+            return self.connect(x, run)
 
     def compute_output_spec(self, x: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.connect(x, build_layers).shape, self.compute_dtype)

@@ -59,18 +59,23 @@ def class_names() -> list[str]:
     return [synonyms.split(",")[0] for synonyms in IMAGENET_LABELS_LIST]
 
 
+def locate(weights: Weights, network: Fractal | ResNet) -> Path:
+    """The file of timm's `weights` for a network, which is downloaded if they are named."""
+    published = [ResNet(depth, version, seed=network.seed).complete() for depth, version in PUBLISHED]
+    if not isinstance(network, ResNet) or network.complete() not in published:
+        raise UsageError("ImageNet weights exist for resnet18, resnet34 and resnet50 (version 1.5), unchanged.")
+    weights = f"resnet{network.depth}.a1_in1k" if weights == "imagenet" else weights
+    return download(str(weights)) if is_named(weights) else existing(weights)
+
+
 def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.Model:
     """Builds `network` with timm's weights and their normalisation."""
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    published = [ResNet(depth, version, seed=network.seed).complete() for depth, version in PUBLISHED]
-    if not isinstance(network, ResNet) or network.complete() not in published:
-        raise UsageError("ImageNet weights exist for resnet18, resnet34 and resnet50 (version 1.5), unchanged.")
     if ends.input_shape and ends.input_shape[-1] != 3:
         raise UsageError(f"ImageNet weights need 3 channels. Received: input_shape={ends.input_shape}.")
-    weights = f"resnet{network.depth}.a1_in1k" if weights == "imagenet" else weights
-    path = download(str(weights)) if is_named(weights) else existing(weights)
+    path = locate(weights, network)
     model = network.assemble(dataclasses.replace(ends, mean=MEAN, std=STD))
     try:
         tensors = load_file(path)
@@ -84,7 +89,7 @@ def assemble(network: Fractal | ResNet, ends: Ends, weights: Weights) -> keras.M
         if tensors:
             raise ValueError(f"it also holds {min(tensors)}")
     except (SafetensorError, KeyError, ValueError) as error:
-        raise UsageError(f"{weights} does not hold timm's resnet{network.depth}: {error}") from error
+        raise UsageError(f"{weights} does not hold timm's weights for {model.name}: {error}") from error
     if (classifier := classifier_of(model)) and classifier.units == len(head[1]):
         classifier.set_weights(head)
     return model

@@ -30,7 +30,7 @@ def list_inputs(given: Any, channels: int) -> tuple[list[Input], bool]:
         given = np.asarray(given)
     if hasattr(given, "__array__") and np.asarray(given).dtype.kind in "buif":
         return _list_arrays(np.asarray(given), channels)
-    if isinstance(given, Iterable) and not isinstance(given, dict):
+    if isinstance(given, Iterable):
         return [image for part in given for image in list_inputs(part, channels)[0]], False
     raise UsageError(
         "An image must be a path, a file's bytes, a PIL image or an array, or there may be a list of them. "

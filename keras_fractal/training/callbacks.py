@@ -95,10 +95,14 @@ class Record(keras.callbacks.Callback):
         write_csv(self.folder.history, self.trainer.progress.history)
         self.save()
 
+    def save_new_rate(self, epoch: int, logs: Logs) -> None:
+        """Runs after the caller's callbacks, one of which may have changed the rate since the checkpoint."""
+        if self.trainer.notice_rate():
+            self.save()
+
     def save(self) -> None:
         """Replaces the checkpoint."""
         self.trainer.check_weights()
-        self.trainer.notice_rate()
         self.folder.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.folder.checkpoint) as partial:
             partial.write_bytes(self.trainer.state.save())

@@ -7,13 +7,13 @@ import keras
 
 from keras_fractal.config import choice, recipes
 from keras_fractal.config.data import Prepared, open_data, prepare
-from keras_fractal.config.network import make_plan, model_name
+from keras_fractal.config.network import CUSTOM, describe, make_plan, model_name
 from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Hardware
 from keras_fractal.data import splitting
 from keras_fractal.data.opening import data_name
 from keras_fractal.errors import UsageError, check_choice
-from keras_fractal.models.pretrained import is_named, is_timm
+from keras_fractal.models.pretrained import is_named, is_timm, locate
 from keras_fractal.runs.folder import RunFolder
 from keras_fractal.runs.formats import Identity, refuse
 from keras_fractal.training.devices import Devices
@@ -56,6 +56,8 @@ def default_folder(given: Values, suffix: str = "") -> Path:
 def new_plan(given: Values, may_carry_on: bool = False, channels: int | None = None) -> Prepared:
     """The recipe's plan and its divided data. A longer version of an earlier run has that run's plan and splits."""
     origin = Origin.find(given.get("weights", ""))
+    if origin.timm and given.get("model") != CUSTOM:
+        locate(origin.timm, describe(given))  # A failed download should not wait for the images to be read.
     if may_carry_on and origin.run and origin.is_lengthened_by(given):
         values = origin.run.plan.values() | WHOLE_LENGTH | given
         source = open_data(values)

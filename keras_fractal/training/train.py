@@ -221,7 +221,10 @@ def _fit(trainer: Trainer, folder: RunFolder, callbacks: Sequence[keras.callback
     if record and trainer.plan.weights and not folder.checkpoint.exists():
         record.save()  # From here on, the run no longer needs the weights that it started from.
     with pausing_on_signals(trainer) as received:
-        finished = trainer.fit([Display(trainer), *callbacks, *([record] if record else [])])
+        listeners = [Display(trainer), *callbacks]
+        if record:
+            listeners = [record, *listeners, keras.callbacks.LambdaCallback(on_epoch_end=record.save_new_rate)]
+        finished = trainer.fit(listeners)
         if not finished and record:
             record.save()
     if received or not finished:

@@ -108,10 +108,12 @@ class Trainer:
         planned = Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)
         return (self.own.schedule or planned)(step) if self.progress.rate is None else self.progress.rate
 
-    def notice_rate(self) -> None:
-        """Takes over a rate that a callback has given the optimizer since the loop last did."""
-        if (rate := float(self.optimizer.learning_rate.numpy())) != self._last_rate:
-            self.progress.rate = self._last_rate = rate
+    def notice_rate(self) -> bool:
+        """Takes over a rate that a callback has given the optimizer since the loop last did, if there is one."""
+        if (rate := float(self.optimizer.learning_rate.numpy())) == self._last_rate:
+            return False
+        self.progress.rate = self._last_rate = rate
+        return True
 
     @property
     def progress(self) -> Progress:

@@ -9,7 +9,7 @@ import pytest
 
 import keras_fractal as kf
 from keras_fractal.evaluation.heat import heat_maps
-from tests.helpers import CLASSES, ROOT, TINY, pixels, write_shapes
+from tests.helpers import CLASSES, ROOT, TINY, pixels, tempered, write_shapes
 
 HOSTILE = ["<script>alert(1)<", '=1+1" onload="x', "{{ 7 * 7 }}"]
 
@@ -103,12 +103,12 @@ def test_runs_that_differ_only_in_their_seed_are_averaged(cli, trained):
 @pytest.mark.parametrize("signature", ["serving_default", "column_1"])
 def test_the_run_and_its_export_share_each_temperature(trained, exported, signature):
     split, column = trained.images(), 1 if signature == "column_1" else None
-    images, temperature = np.stack([split[i] for i in range(4)]), trained.trust().temperature(column)
-    raw = np.asarray((kf.extract_column(trained.model, 1) if column else trained.model)(images)) ** (1 / temperature)
-    assert temperature < 0.95
+    images = np.stack([split[i] for i in range(4)])
+    expected = tempered(trained, (kf.extract_column(trained.model, 1) if column else trained.model)(images), column)
+    assert trained.trust().temperature(column) < 0.95
     for path in (trained.folder.path, exported):
         classifier = kf.load(path, signature)
-        np.testing.assert_allclose(classifier.function(images), raw / raw.sum(1, keepdims=True), atol=1e-5)
+        np.testing.assert_allclose(classifier.function(images), expected, atol=1e-5)
         assert classifier.threshold == trained.trust().threshold(column)
     np.testing.assert_allclose(
         trained.predict().probabilities[(column or 0) - 1, :4], classifier.function(images), 1e-3

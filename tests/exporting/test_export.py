@@ -14,7 +14,7 @@ from keras_fractal.exporting import codecs, signatures
 from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.exporting.warmup import WARMUP, request_for
 from keras_fractal.models.columns import with_column
-from tests.helpers import CLASSES, ROOT, Unit, finish, perturb, photo, pixels, start
+from tests.helpers import CLASSES, ROOT, Unit, finish, perturb, photo, pixels, start, tempered
 from tests.images import SAMPLES
 
 UNSERVED = ("TIFF", "HEIC", "AVIF")
@@ -46,7 +46,7 @@ def test_every_signature_runs_with_tensorflow_alone_at_any_batch(trained, export
     lines = [json.loads(line) for line in finish(start("-c", ALONE, exported))[0].splitlines()]
     assert {line[0] for line in lines} == {"serving_default", "serve_bytes", "column_1", "column_2", "anytime"}
     expected = {1: kf.extract_column(trained.model, 1), 2: kf.extract_column(trained.model, 2), 3: trained.model}
-    expected = {stage: model(images).numpy() for stage, model in expected.items()}
+    expected = {stage: tempered(trained, model(images), stage) for stage, model in expected.items()}
     for name, count, outputs in lines:
         stages = outputs.get("stage", [int(name[-1]) if "column" in name else 3] * count)
         wanted = np.reshape([expected[stage][i] for i, stage in enumerate(stages)], (count, 3))

@@ -103,6 +103,12 @@ def test_a_frozen_backbone_acts_as_at_inference(backbone):
     np.testing.assert_equal(backbone.get_weights(), before)
 
 
+def test_the_head_behind_a_frozen_backbone_is_in_training(backbone):
+    backbone.trainable, images, norm = False, keras.Input((32, 32, 3)), layers.BatchNormalization()
+    keras.Model(images, norm(backbone(images)))(IMAGES, training=True)
+    assert norm.moving_mean.numpy().any()
+
+
 def test_statistics_move_in_training_unless_batch_norm_is_frozen(backbone):
     def means():
         return [norm.moving_mean.numpy() for norm in norms_of(backbone)]

@@ -54,7 +54,7 @@ def test_a_local_file_gives_timms_logits_and_fine_tunes(shapes):
     save_file(tensors, "timm.safetensors")
     model = kf.build("resnet18", weights="timm.safetensors", input_shape=(40, 40, 3), classifier_activation=None)
     np.testing.assert_allclose(numpy(model(images)), logits, atol=1e-3)
-    with pytest.raises(ValueError, match="does not hold timm's resnet34"):
+    with pytest.raises(ValueError, match="does not hold timm's weights for resnet34"):
         kf.build("resnet34", weights="timm.safetensors")
     settings = {"image_size": 16, "epochs": 1, "learning_rate": 0.0, "train_examples": 12}
     kf.train("run", data=shapes, weights="timm.safetensors", export=False, **settings)

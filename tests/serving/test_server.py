@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestServer as Listener
 
 from keras_fractal.cli.serve import Flags
 from keras_fractal.serving import app
-from tests.helpers import CLASSES, pixels
+from tests.helpers import CLASSES, pixels, tempered
 from tests.images import SAMPLES, png
 
 IMAGES = pixels(16, 12, 12, 3)
@@ -71,7 +71,7 @@ def test_it_listens_on_loopback_by_default():
 
 
 def test_the_rest_api(server, trained, exported):
-    expected = trained.model(IMAGES[:2]).numpy()
+    expected = tempered(trained, trained.model(IMAGES[:2]))
 
     async def conversation(ask):
         version = str(server.servable.number)
@@ -107,7 +107,7 @@ def test_the_rest_api(server, trained, exported):
 
 
 def test_requests_are_batched_and_a_bad_one_harms_no_other(server, trained, monkeypatch):
-    expected, sizes, run = trained.model(IMAGES).numpy(), [], server.servable.run
+    expected, sizes, run = tempered(trained, trained.model(IMAGES)), [], server.servable.run
     monkeypatch.setattr(server.servable, "run", lambda name, batch: sizes.append(len(batch)) or run(name, batch))
 
     async def conversation(ask):

@@ -21,7 +21,7 @@ def resolved(size=(32, 32), count=50_000, **settings):
 def test_a_plan_leaves_nothing_open(model, recipe):
     plan = resolved((300, 400), model=model, recipe=recipe)
     assert None not in plan.values().values()
-    assert set(plan.network) == set(family_arguments(model)) - {"seed", "unit"}
+    assert set(plan.network) == set(family_arguments(model)) - {"seed"}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_the_fast_recipe_sizes_a_network_to_any_data(size):
     [
         ((640, 120), {}, (144, 24)),
         ((32, 160), {}, (32, 144)),
-        ((3000, 4000), {"weights": "imagenet"}, (192, 256)),
+        ((3000, 4000), {"weights": "imagenet"}, (128, 192)),
         ((640, 120), {"crop": 0.9}, (64, 64)),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 import keras_fractal as kf
 from keras_fractal.data.decoding import read_image
 from keras_fractal.runs.folder import locked
-from tests.helpers import CLASSES, TINY, assert_same_weights, finish, flags, start, wait_for, write_shapes
+from tests.helpers import CLASSES, TINY, assert_same_weights, finish, flags, start, tempered, wait_for, write_shapes
 
 # Every source of randomness, and a checkpoint after each step.
 RANDOM = TINY | {"C": 3, "dropout": 0.2, "epochs": 4, "keep": "best", "checkpoint_minutes": 0, "export": False}
@@ -141,7 +141,7 @@ def test_a_run_keeps_each_held_out_image_with_its_label_and_probabilities(traine
     assert stored["identities"].tolist() == again.identities
     assert [Path(path).parent.name for path in again.identities] == [CLASSES[label] for label in stored["labels"]]
     images = np.stack([read_image(Path(path)) for path in again.identities])
-    for probabilities, model in zip(
-        stored["probabilities"][::2], (kf.fold(trained.model, 1), trained.model), strict=True
-    ):
-        np.testing.assert_allclose(probabilities, model(images), atol=1e-5)
+    for stage, model in ((1, kf.fold(trained.model, 1)), (3, trained.model)):
+        np.testing.assert_allclose(
+            stored["probabilities"][stage - 1], tempered(trained, model(images), stage), atol=1e-5
+        )
