@@ -20,9 +20,9 @@ from keras_fractal.exporting.manifest import MANIFEST, Manifest, versions
 from keras_fractal.exporting.signatures import make_signatures
 from keras_fractal.exporting.warmup import request_for, write_warmup
 from keras_fractal.files import StrPath
-from keras_fractal.layers.weights import sublayers
 from keras_fractal.models.columns import check_column, column_numbers, with_column
 from keras_fractal.models.outputs import Outputs, image_shape
+from keras_fractal.models.precision import precision_of
 
 # By precision: the largest mean share of probability that may move between the model and its export.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
@@ -138,7 +138,7 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
         expected[column] = np.asarray(
             Outputs.of(model).probabilities(own, manifest.trust.temperature(column)), "float32"
         )
-    exact = manifest.precision == "float32" and all(layer.compute_dtype == "float32" for layer in sublayers(model))
+    exact = manifest.precision == precision_of(model) == "float32"
     loaded = tf.saved_model.load(str(folder))
     for name, signature in loaded.signatures.items():
         outputs = signature(**request_for(name, images))

@@ -15,6 +15,11 @@ def set_precision(model: keras.Model, dtype: str) -> None:
             layer.dtype_policy = policy_name(dtype)
 
 
+def precision_of(model: keras.Model) -> str:
+    """The 16-bit type in which some of the model computes, or else float32."""
+    return next((layer.compute_dtype for layer in sublayers(model) if "16" in layer.compute_dtype), "float32")
+
+
 def policy_name(dtype: str) -> str:
     """Keras' name for computing in `dtype` with float32 weights."""
     return dtype if dtype == "float32" else f"mixed_{dtype}"

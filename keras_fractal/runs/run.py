@@ -53,9 +53,16 @@ class Run:
     @functools.cached_property
     def model(self) -> keras.Model:
         """The trained model, in float32 and without a temperature."""
-        own = "If it has layers of your own, register them with Keras, and open the run from Python. "
-        with reading(self._finished(self.folder.model), own * ("model" in self.config.supplied) + REMAKE):
-            return keras.saving.load_model(self.folder.model, compile=False)
+        with reading(self._finished(self.folder.model), REMAKE):
+            try:
+                return keras.saving.load_model(self.folder.model, compile=False)
+            except (TypeError, ValueError) as error:
+                if "model" not in self.config.supplied:
+                    raise
+                raise UsageError(
+                    f"Keras cannot rebuild {self.folder.model}: {str(error).split('. ')[0][:200]}.\n"
+                    "From Python, register your layers first, or set `Run.model` yourself. The export needs neither."
+                ) from error
 
     @property
     def metrics(self) -> dict[str, Any]:

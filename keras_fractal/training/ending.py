@@ -30,7 +30,7 @@ def score_held_out(trainer: Trainer) -> dict[str, Predictions]:
     trainer.finish()
     splits = [trainer.dataset.held_out[name] for name in ("validation", "test") if name in trainer.dataset.held_out]
     predictions = {split.name: trainer.predict_validation() for split in splits[:-1]}
-    if trainer.dtype != "float32":
+    if trainer.changes_precision:
         set_precision(trainer.model, "float32")
     scorer = Scorer(trainer.model, trainer.devices.compile, trainer.devices.replicas)
     return predictions | {split.name: scorer.predict(split) for split in splits[-1:]}
@@ -86,7 +86,8 @@ def _of_training(trainer: Trainer, validation: Predictions | None) -> dict[str, 
         metrics |= {"best_epoch": best["epoch"], "best_val_accuracy": best["val_accuracy"]}
     if trainer.progress.start:
         metrics["start_val_accuracy"] = trainer.progress.start["val_accuracy"]
-    metrics["kept_epoch"] = trainer.progress.choose(trainer.plan.keep).get("epoch")
+    if trainer.plan.keep != "last":
+        metrics["kept_epoch"] = trainer.progress.choose(trainer.plan.keep).get("epoch")
     devices, progress, precision = trainer.devices, trainer.progress, policy_name(trainer.dtype)
     return metrics | {
         "train_seconds": round(progress.seconds, 2),

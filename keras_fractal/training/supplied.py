@@ -16,6 +16,7 @@ from keras_fractal.errors import UsageError
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.weights import seed_states, sublayers
 from keras_fractal.models.outputs import Outputs, image_shape
+from keras_fractal.models.precision import precision_of
 from keras_fractal.training.devices import Devices
 
 
@@ -38,7 +39,7 @@ class Supplied:
             if not isinstance(own[name], kinds[name]):
                 raise UsageError(f"`{name}` must be a name or a {kinds[name].__name__}. Received: {own[name]!r}.")
         if getattr(own.get("model"), "compiled", False):
-            own["loss"] = own["loss"] or own["model"].loss
+            own["loss"] = own["loss"] or keras.tree.flatten(own["model"].loss)[0]
             if not settings.get("optimizer"):
                 own.setdefault("optimizer", own["model"].optimizer)
         own["optimizer"] = getattr(own.get("optimizer"), "inner_optimizer", own.get("optimizer"))
@@ -51,7 +52,7 @@ class Supplied:
         if self.model is not None:
             self.model.get_config()  # A model that cannot be saved should fail now, and not after the training.
             fixed |= {"model": CUSTOM, "image_size": image_shape(self.model)[:2]}
-            defaults["precision"] = "float32"
+            defaults["precision"] = precision_of(self.model)
         if self.optimizer is not None:
             fixed |= {"optimizer": CUSTOM, "learning_rate": float(f"{float(self.optimizer.learning_rate):.6g}")}
             defaults |= {"schedule": "constant", "warmup_steps": 0}
@@ -146,10 +147,20 @@ def _is_keras(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "keras"
 
 
+def _arguments(layer: keras.layers.Layer) -> dict[str, Any]:
+    """The numbers and words in a layer's config. Its other entries hold layers, which are described in their turn."""
+    config = {} if isinstance(layer, keras.Model) else layer.get_config()
+    return {
+        name: keras.tree.flatten(entry)
+        for name, entry in config.items()
+        if isinstance(entry, int | float | str | tuple) and name not in ("name", "dtype", "seed")
+    }
+
+
 def _describe(value: Any) -> str:
     if isinstance(value, keras.layers.Layer):
         # Neither names nor first weights, which differ from one process to the next.
-        parts = [type(layer).__name__ for layer in sublayers(value)]
+        parts = [(type(layer).__name__, _arguments(layer)) for layer in sublayers(value)]
         detail: Any = parts, [(tuple(weight.shape), weight.trainable) for weight in value.weights]
     elif hasattr(value, "get_config"):
         detail = {name: entry for name, entry in value.get_config().items() if name not in ("name", "fn")}

@@ -108,6 +108,8 @@ def train(
 
         if finished := devices.from_chief(claim):
             logger.warning("The run in %s has already finished. Pass a new `run_dir` to train again.", folder.path)
+            if own.model is not None and devices.is_chief:
+                own.model.load_weights(folder.model)
             return json.loads(finished)
         chiefs = Identity.from_json(json.loads(devices.from_chief(json.dumps(identity.to_json()).encode)), "The plan")
         chiefs.check_data(prepared.source, what := "The chief has started another run than this worker")
@@ -186,6 +188,8 @@ def _prepare(
     if saved:
         with reading(checkpoint, "Put back a copy, or delete it to start again."):
             trainer.state.restore(saved[1:])
+        if checkpoint != folder.checkpoint:
+            trainer.progress.rate = None  # A run that carries on has its own schedule, whatever a callback once set.
     else:
         if earlier:
             logger.info(origin.describe(dataset))

@@ -21,7 +21,7 @@ from keras_fractal.models.compiling import compiled
 from keras_fractal.models.graph import holds_inference
 from keras_fractal.models.outputs import Outputs
 from keras_fractal.models.parts import layers_by_stage, stages_of
-from keras_fractal.models.precision import set_precision
+from keras_fractal.models.precision import precision_of, set_precision
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.head import fit_classifier
 from keras_fractal.training.kept import Features, KeptBatches, keep
@@ -69,7 +69,8 @@ class Trainer:
             )
         self.model, self.plan, self.dataset, self.devices, self.pause = model, plan, dataset, devices, False
         self.own, self.dtype = own or Supplied(), devices.dtype(plan.precision)
-        if self.dtype != "float32":
+        self.changes_precision = self.dtype != precision_of(model)
+        if self.changes_precision:
             set_precision(model, self.dtype)
         self.own.build_augment(dataset.view.shape)
         images = Batches(dataset, plan.batch_size, plan.seed, plan.augment, plan.shift, plan.min_area, plan.mirror)
@@ -132,6 +133,10 @@ class Trainer:
         """Trains on from the step that it has reached. Returns False if it paused before the end."""
         per_epoch, model, progress = self.batches.per_epoch, self.model, self.progress
         self._before, model.optimizer, model.stop_training = getattr(model, "optimizer", None), self.optimizer, False
+        for callback in callbacks:
+            # Keras looks for a monitor's direction among the compiled metrics.
+            if "accuracy" in getattr(callback, "monitor", "") and getattr(callback, "mode", None) == "auto":
+                callback.mode = "max"
         listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.plan.epochs, steps=per_epoch)
         listeners.on_train_begin()
         for callback in (c for c in callbacks if isinstance(c, keras.callbacks.ReduceLROnPlateau)):
@@ -188,6 +193,7 @@ class Trainer:
 
     def finish(self) -> None:
         """Takes the chosen epoch's weights, and recomputes the statistics with dropout off."""
+        self.optimizer.finalize_variable_values(self.objective.weights)  # The averages of an optimizer's `use_ema`.
         del self.model.optimizer
         if self._before is not None:
             self.model.optimizer = self._before
@@ -253,10 +259,14 @@ class Trainer:
             progress.loss_sum += float(loss)
             progress.correct += int(np.sum(logits[step].argmax(1) == labels[step]))
             for metric in self.metrics:
-                metric.update_state(labels[step], keras.ops.softmax(logits[step]))
+                metric.update_state(labels[step], self._for_metrics(keras.ops.softmax(logits[step])))
         steps = (progress.step - 1) % self.batches.per_epoch + 1
         logs = {"loss": progress.loss_sum / steps, "accuracy": progress.correct / (steps * self.batches.size)}
         return logs | {metric.name: float(metric.result()) for metric in self.metrics}
+
+    def _for_metrics(self, probabilities: Any) -> Any:
+        """A model with one output unit has metrics for one probability."""
+        return probabilities[:, -self.objective.outputs.units :]
 
     def _score(self) -> dict[str, float]:
         predictions = self.predict_validation()
@@ -265,7 +275,7 @@ class Trainer:
         *columns, row["val_accuracy"] = predictions.correct.mean(1).tolist()
         for metric in self.metrics:
             metric.reset_state()
-            row[f"val_{metric.name}"] = float(metric(labels, full))
+            row[f"val_{metric.name}"] = float(metric(labels, self._for_metrics(full)))
             metric.reset_state()
         return row | {f"val_accuracy_column_{column}": accuracy for column, accuracy in enumerate(columns, 1)}
 

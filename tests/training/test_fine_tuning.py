@@ -118,6 +118,11 @@ def test_minutes_become_a_stored_whole_schedule(shapes, monkeypatch):
     assert_same_weights(run.model, kf.Run("same").model)
 
 
+def test_timing_a_fine_tuning_leaves_its_rate_alone(parent, shapes):
+    kf.train("run", data=shapes, weights=parent, minutes=60, epochs=1, **QUIET)
+    assert kf.Run("run").folder.read_history()[0]["learning_rate"] > 0
+
+
 @pytest.mark.parametrize("settings", [{"frozen": 1}, {"head": "linear"}, {"stage_decay": 0.5}, {"steps": 5}])
 def test_a_setting_without_effect_is_refused(settings):
     with pytest.raises(ValueError, match=f"`{min(settings)}`"):

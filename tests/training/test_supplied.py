@@ -34,7 +34,7 @@ def stop_at(step):
 def test_an_own_model_takes_the_steps_that_fit_takes(shapes):
     def objects():
         loss = keras.losses.CategoricalFocalCrossentropy(from_logits=True)
-        return {"optimizer": keras.optimizers.RMSprop(0.01), "loss": loss}
+        return {"optimizer": keras.optimizers.RMSprop(0.01, use_ema=True), "loss": loss}
 
     settings = {"epochs": 3, "batch_size": 96, "augment": "none", "mirror": False, "export": False}
     kf.train("run", data=shapes, model=(ours := small(penalty=0.1)), **objects(), **settings)
@@ -45,6 +45,8 @@ def test_an_own_model_takes_the_steps_that_fit_takes(shapes):
     assert [row["loss"] for row in run.folder.read_history()] == pytest.approx(history["loss"], rel=1e-3)
     np.testing.assert_allclose(ours.get_weights()[-2], stock.get_weights()[-2], atol=1e-3)
     assert_same_weights(ours, run.model)
+    kf.train("run", data=shapes, model=(again := small(penalty=0.1)), **objects(), **settings)
+    assert_same_weights(again, run.model)
 
 
 @pytest.mark.parametrize("kind", ["layer", "function"])
@@ -62,6 +64,9 @@ def test_own_objects_resume_exactly_and_others_are_refused(shapes, kind):
         kf.train("run")
     with pytest.raises(ValueError, match="your own optimizer was Adam"):
         kf.train("run", optimizer=keras.optimizers.SGD(), **arguments())
+    if kind == "layer":
+        with pytest.raises(ValueError, match="your own augment was RandomBrightness"):
+            kf.train("run", **arguments() | {"augment": layers.RandomBrightness(0.5)})
     kf.train("run", **arguments())
     kf.train("plain", **arguments() | {"augment": "none"})
     run, alone, plain = (kf.Run(name) for name in ("run", "alone", "plain"))
@@ -78,7 +83,8 @@ def test_a_nested_fractal_trains_on_two_replicas_and_is_reported_and_exported():
     before = backbone.get_layer("block1_column2_row1").get_weights()
     model = keras.Sequential([keras.Input((12, 12, 3)), backbone, layers.Dense(1, "sigmoid")])
     settings = {"loss": "binary_crossentropy", "learning_rate": 0.05, "epochs": 6, "strategy": "mirrored"}
-    metrics = kf.train("run", data="two", model=model, **settings)
+    metrics = kf.train("run", data="two", model=model, metrics=["AUC"], **settings)
+    assert kf.Run("run").folder.read_history()[-1]["val_auc"] > 0.9
     assert (metrics["devices"]["count"], list(metrics["columns"])) == (2, ["1", "2"])
     assert metrics["accuracy"] > 0.85
     assert_same_weights(model, kf.Run("run").model)
@@ -91,7 +97,7 @@ def test_a_nested_fractal_trains_on_two_replicas_and_is_reported_and_exported():
 def test_a_callback_sets_the_rate_and_the_run_still_resumes(shapes, kind):
     def callback():
         if kind == "plateau":
-            return keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=2, min_delta=99)
+            return keras.callbacks.ReduceLROnPlateau("val_accuracy", factor=0.5, patience=2, min_delta=99)
         return keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch == 3 else rate)
 
     settings = TINY | {"data": shapes, "C": 1, "epochs": 5, "learning_rate": 0.04, "export": False}
@@ -100,6 +106,8 @@ def test_a_callback_sets_the_rate_and_the_run_still_resumes(shapes, kind):
     kf.train("run", callbacks=[callback()], **settings)
     rates = [row["learning_rate"] for row in kf.Run("run").folder.read_history()]
     assert rates == pytest.approx([0.04, 0.04, 0.04, 0.02, 0.02])
+    kf.train("longer", weights="run", epochs=6, learning_rate=0.01, export=False)
+    assert kf.Run("longer").folder.read_history()[-1]["learning_rate"] == 0.01
 
 
 def test_an_optimizers_own_schedule_is_followed(shapes):
@@ -167,3 +175,10 @@ def test_a_backbone_called_outside_training_keeps_its_statistics(shapes):
     model = keras.Model(images, layers.Dense(3)(backbone(images, training=False)))
     kf.train("run", data=shapes, model=model, epochs=1, export=False)
     np.testing.assert_equal([weight.numpy() for weight in backbone.non_trainable_weights], before)
+
+
+def test_a_model_that_keras_cannot_load_is_not_called_damaged(shapes):
+    model = keras.Sequential([keras.Input((12, 12, 3)), layers.Lambda(lambda x: x / 2), small()])
+    kf.train("run", data=shapes, model=model, epochs=1, export=False)
+    with pytest.raises(ValueError, match=r"Keras cannot rebuild .*Lambda"):
+        kf.load("run")
