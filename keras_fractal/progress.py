@@ -9,5 +9,6 @@ from tqdm import tqdm
 
 def progress(items: Iterable[Any] | None, what: str, total: int, hidden: bool = False) -> tqdm:
     """A bar that a quick job never shows. In a log, it is written seldom."""
-    wait, interval = (1, 0.2) if sys.stderr.isatty() else (10, 10)
-    return tqdm(items, what, total, False, unit=" images", delay=wait, mininterval=interval, disable=hidden)
+    in_log = not sys.stderr.isatty()
+    wait, interval = (10, 10) if in_log else (1, 0.2)
+    return tqdm(items, what, total, in_log, unit=" images", delay=wait, mininterval=interval, disable=hidden)
