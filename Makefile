@@ -10,7 +10,7 @@ install: .venv/.installed
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed requirements-dev.txt
+.venv/.installed-dev: .venv/.installed requirements-dev.txt requirements-onnx.txt requirements-litert.txt
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 

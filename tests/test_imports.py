@@ -13,10 +13,12 @@ ORDER = [
     ["data"],
     ["config", "plots"],
     ["evaluation"],
+    ["runtime"],
     ["exporting"],
     ["runs"],
     ["training"],
-    ["prediction", "serving", "tuning"],
+    ["prediction", "tuning"],
+    ["serving"],
     ["cli"],
     ["__init__", "__main__"],
 ]

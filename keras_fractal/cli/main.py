@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 
 def _run(command: ModuleType, parsed: object) -> int:
-    if not importlib.util.find_spec("tensorflow"):
+    if not importlib.util.find_spec("tensorflow") or (hasattr(command, "is_light") and command.is_light(parsed)):
         return command.run(parsed) or 0
     # TensorFlow prints some notices before it reads its log level.
     saved = os.dup(2)

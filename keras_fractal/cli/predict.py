@@ -19,7 +19,7 @@ COLUMNS = ("path", "label", "probability", "unsure", "class_id")
 @dataclasses.dataclass(frozen=True)
 class Flags(Checked):
     run_dir: str | None = setting("Use a run's model.")
-    saved_model: str | None = setting("Use a SavedModel: a version folder, or the newest under a folder.")
+    saved_model: str | None = setting("Use an export of any format: a version folder, or the newest under a folder.")
     weights: str | None = setting("Use ImageNet's classifier: `imagenet`, or a timm .safetensors file.")
     model: str | None = setting("The network of --weights. Default: resnet18.")
     signature: str = setting(
@@ -30,6 +30,13 @@ class Flags(Checked):
     output: str | None = setting("Also write the answers to this CSV.")
     sort_into: str | None = setting("Also copy each file into this folder, under its class or under `unsure`.")
     paths: tuple[str, ...] = ()
+
+
+def is_light(flags: Flags) -> bool:
+    """Whether the command needs no TensorFlow."""
+    from keras_fractal.runtime.manifest import needs_tensorflow
+
+    return bool(flags.saved_model) and not needs_tensorflow(str(flags.saved_model))
 
 
 def run(flags: Flags) -> int:

@@ -1,4 +1,4 @@
-"""Serve a SavedModel over TensorFlow Serving's REST API.
+"""Serve an export over TensorFlow Serving's REST API, with /classify and a page to try it.
 
 Usage: keras-fractal serve --model_base_path=saved_models/NAME
 """
@@ -16,6 +16,13 @@ class Flags(Checked):
     rest_api_port: int = setting("The port.", 8501, range=(1, 65535))
     host: str = setting("The address to listen on. The server has no authentication.", "127.0.0.1", required=True)
     max_queue: int = setting("Requests that may wait or run; more get a 503.", 256, range=(1,))
+
+
+def is_light(flags: Flags) -> bool:
+    """Whether the command needs no TensorFlow."""
+    from keras_fractal.runtime.manifest import needs_tensorflow
+
+    return not needs_tensorflow(flags.model_base_path)
 
 
 def run(flags: Flags) -> None:

@@ -16,6 +16,12 @@ ERRORS = 2
 QUANTILES = np.linspace(0, 1, 41)
 
 
+def confidence(probabilities: np.ndarray) -> np.ndarray:
+    """One minus the ratio of the two best classes. It tells hard images better than the best one alone."""
+    best = np.sort(probabilities, -1)[..., -2:]
+    return 1 - best[..., 0] / best[..., -1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
     """How every network did on a split. Row k - 1 is stage k, so the last is the full network.

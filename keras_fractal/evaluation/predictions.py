@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_fractal.data.dataset import Split
 from keras_fractal.data.view import batch_for
-from keras_fractal.evaluation.cascade import Outcomes
+from keras_fractal.evaluation.cascade import Outcomes, confidence
 from keras_fractal.evaluation.trust import Trust, temper
 from keras_fractal.files import replacing
 from keras_fractal.layers.chain import infer_layers
@@ -22,12 +22,6 @@ from keras_fractal.models.compiling import compiled, in_batches
 from keras_fractal.models.cost import cost
 from keras_fractal.models.folding import fold, frozen
 from keras_fractal.models.outputs import Outputs
-
-
-def confidence(probabilities: Tensor) -> Tensor:
-    """One minus the ratio of the two best classes. It tells hard images better than the best one alone."""
-    best, _ = ops.top_k(probabilities, min(probabilities.shape[-1], 2))
-    return 1 - best[..., -1] / best[..., 0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +50,7 @@ class Predictions:
     @functools.cached_property
     def outcomes(self) -> Outcomes:
         """The part that a cascade depends on."""
-        return Outcomes(np.asarray(confidence(self.probabilities)), self.correct, self.multiply_adds)
+        return Outcomes(confidence(self.probabilities), self.correct, self.multiply_adds)
 
     def tempered(self, trust: Trust) -> "Predictions":
         """The same answers, with each network's temperature."""

@@ -3,8 +3,6 @@
 import dataclasses
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 
 # Without validation images, an answer is unsure if the model itself thinks it more likely wrong than right.
 PLAIN_THRESHOLD = 0.5
@@ -54,6 +52,7 @@ def temper(probabilities: np.ndarray, temperature: float) -> np.ndarray:
 
 def fit_temperature(probabilities: np.ndarray, labels: np.ndarray) -> float:
     """The most probable temperature, given the labels."""
+    from scipy.optimize import minimize_scalar  # Not at the top, since the light runtime reads a `Trust`.
 
     def loss(logarithm: float) -> float:
         logs = _log_tempered(probabilities, float(np.exp(logarithm)))[np.arange(len(labels)), labels]
@@ -87,4 +86,5 @@ def calibration_error(best: np.ndarray, correct: np.ndarray, bins: int = 15) -> 
 
 
 def _log_tempered(probabilities: np.ndarray, temperature: float) -> np.ndarray:
-    return log_softmax(np.log(np.maximum(probabilities, 1e-37)) / temperature, -1)
+    logits = np.log(np.maximum(probabilities, 1e-37)) / temperature
+    return logits - np.logaddexp.reduce(logits, -1, keepdims=True)

@@ -1,10 +1,12 @@
-"""Writes a SavedModel, checks it, and publishes it as the next version."""
+"""Writes an export, checks it, and publishes it as the next version."""
 
 import dataclasses
+import logging
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,17 +18,31 @@ from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.evaluation import cascade
 from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.evaluation.trust import Trust, fit_trust
-from keras_fractal.exporting.manifest import MANIFEST, Manifest, versions
+from keras_fractal.exporting.converting import WRITERS
 from keras_fractal.exporting.signatures import make_signatures
 from keras_fractal.exporting.warmup import request_for, write_warmup
 from keras_fractal.files import StrPath
 from keras_fractal.models.columns import check_column, column_numbers, with_column
+from keras_fractal.models.folding import fold
 from keras_fractal.models.outputs import Outputs, image_shape
 from keras_fractal.models.precision import precision_of
+from keras_fractal.runtime.export import Export
+from keras_fractal.runtime.manifest import MANIFEST, Manifest, file_name, versions
 
 # By precision: the largest mean share of probability that may move between the model and its export.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.25}
+PRECISIONS = {"saved_model": ("float32", "bfloat16"), "onnx": ("float32", "int8"), "litert": ("float32", "int8")}
 CHECK_IMAGES = 8
+
+logger = logging.getLogger(__name__)
+
+
+class Evidence(NamedTuple):
+    """What int8 needs: training images to calibrate on, and validation images, in batches, with their classes."""
+
+    calibration: np.ndarray
+    batches: Callable[[], Iterable[np.ndarray]]
+    labels: np.ndarray
 
 
 def export(
@@ -40,6 +56,8 @@ def export(
     tolerance: float = 0.005,
     crop: float | None = None,
     target_accuracy: float = DEFAULTS["target_accuracy"],
+    format: str = "saved_model",
+    calibration: np.ndarray | None = None,
 ) -> Path:
     """Exports a classifier as the next version under `export_dir`, and returns that folder.
 
@@ -47,13 +65,15 @@ def export(
         model: A classifier with a fixed input shape, which takes pixels from 0 to 255.
         export_dir: The folder that holds the numbered versions.
         class_names: The label of each class; by default its number.
-        precision: "float32", or "bfloat16" for CPUs that have it.
+        precision: "float32"; for a SavedModel "bfloat16", and for the other formats "int8".
         column: Exports this column alone, as a small model.
         validation: Images of the model's shape, 0 to 255, and their class numbers. They give the
             temperatures, the thresholds for unsure answers, and a FractalNet's `anytime` signature.
-        tolerance: The accuracy that `anytime` may lose, as a fraction.
+        tolerance: The accuracy that `anytime` may lose, and that int8 may, as a fraction.
         crop: Resizes this share of each side of an image's centre, and not the whole image.
         target_accuracy: The accuracy of the answers that are not called unsure.
+        format: "saved_model", "onnx" or "litert".
+        calibration: For int8, which also needs `validation`: a few hundred training images, in the same form.
     """
     shape, classes = image_shape(model), Outputs.of(model).classes
     names = [str(name) for name in (range(classes) if class_names is None else class_names)]
@@ -61,7 +81,7 @@ def export(
         raise UsageError(f"`class_names` must name each of the {classes} classes. Received: {len(names)} names.")
     check_range("crop", 1.0 if crop is None else crop, 0.1, 1)
     check_range("target_accuracy", target_accuracy, 0.0, 1)
-    outcomes, samples, trust = None, None, Trust()
+    outcomes, samples, evidence, trust = None, None, None, Trust()
     if validation is not None:
         images, labels = np.asarray(validation[0]), np.ravel(validation[1])
         if (
@@ -73,13 +93,21 @@ def export(
                 f"`validation` must be images of shape {shape}, in integers from 0 to 255, and their class numbers."
             )
         scorer, images = Scorer(model), images.astype("uint8")
-        found = scorer.probabilities(np.split(images, range(scorer.batch_size, len(images), scorer.batch_size)))
+        batches = np.split(images, range(scorer.batch_size, len(images), scorer.batch_size))
+        found = scorer.probabilities(batches)
+        if calibration is not None:
+            pixels = np.asarray(calibration)
+            if pixels.shape[1:] != shape or not pixels.size or not np.array_equal(pixels, pixels.astype("uint8")):
+                raise UsageError(f"`calibration` must be images of shape {shape}, in integers from 0 to 255.")
+            evidence = Evidence(pixels.astype("uint8"), lambda: batches, labels)
         if np.allclose(found.sum(2), 1, atol=0.01):
             trust = fit_trust(found, labels.astype(int), target_accuracy)
         outcomes = Predictions((), labels, found, scorer.multiply_adds).tempered(trust).outcomes
         samples = images[:CHECK_IMAGES]
-    manifest = Manifest(names, View(shape, crop or 1.0, whole=crop is None), precision, column, trust=trust)
-    return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples)
+    manifest = Manifest(
+        names, View(shape, crop or 1.0, whole=crop is None), precision, column, trust=trust, format=format
+    )
+    return publish(model, Path(export_dir).expanduser(), manifest, outcomes, tolerance, samples, evidence)
 
 
 def publish(
@@ -89,28 +117,38 @@ def publish(
     outcomes: cascade.Outcomes | None,
     tolerance: float,
     samples: np.ndarray | None,
+    evidence: Evidence | None = None,
 ) -> Path:
     """The work of `export`, given the validation `outcomes` and a few `samples` for the check."""
     if keras.backend.backend() != "tensorflow":
-        raise UsageError("A SavedModel needs TensorFlow. Export with KERAS_BACKEND=tensorflow.")
+        raise UsageError("An export needs TensorFlow. Export with KERAS_BACKEND=tensorflow.")
+    check_choice("format", manifest.format, PRECISIONS)
     check_choice("precision", manifest.precision, TOLERANCES)
+    if manifest.precision not in PRECISIONS[manifest.format]:
+        formats = " or ".join(name for name, precisions in PRECISIONS.items() if manifest.precision in precisions)
+        raise UsageError(f"The `precision` {manifest.precision} needs the `format` {formats}.")
+    if manifest.precision == "int8" and not (evidence and outcomes):
+        raise UsageError("int8 needs training images for its `calibration`, and `validation` images to be scored on.")
     check_range("tolerance", tolerance, 0.0, 1)
     if manifest.column is not None:
         check_column(model, manifest.column)
-    elif outcomes and column_numbers(model):
+    elif outcomes and column_numbers(model) and manifest.format != "litert":
         manifest = dataclasses.replace(manifest, cascade=cascade.fit(outcomes, tolerance))
-    if (base / "saved_model.pb").exists():
-        raise UsageError(f"{base} is itself a SavedModel. Pass the folder that holds the numbered versions.")
-    signatures = make_signatures(model, manifest)
+    if (base / "saved_model.pb").exists() or (base / MANIFEST).exists():
+        raise UsageError(f"{base} is itself an export. Pass the folder that holds the numbered versions.")
     # The export is handed to others, so none of the user's images go into it.
     pattern = _pattern(manifest.view.shape)
     staging = base / f".partial-{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     try:
-        tf.saved_model.save(tf.Module(), str(staging), signatures)
-        (staging / MANIFEST).parent.mkdir()
-        manifest.write(staging)
-        write_warmup(staging, signatures, pattern[:1])
+        if manifest.format == "saved_model":
+            tf.saved_model.save(tf.Module(), str(staging), signatures := make_signatures(model, manifest))
+            manifest.write(staging)
+            write_warmup(staging, signatures, pattern[:1])
+        else:
+            manifest = _write_files(model, staging, manifest, evidence)
+        if manifest.precision == "int8" and evidence and outcomes:
+            _score_int8(staging, evidence, outcomes, tolerance)
         _check(model, staging, manifest, pattern if samples is None else samples)
         while True:
             target = base / str(max(versions(base), default=0) + 1)
@@ -121,6 +159,40 @@ def publish(
                     raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_files(model: keras.Model, folder: Path, manifest: Manifest, evidence: Evidence | None) -> Manifest:
+    """A file for the main network, and in ONNX one for each column. Each says what it is, and so works alone."""
+    columns = column_numbers(model) if manifest.format == "onnx" and not manifest.column else []
+    calibration = evidence.calibration if evidence and manifest.precision == "int8" else None
+    for further in (None, *columns):
+        alone = dataclasses.replace(manifest, column=further or manifest.column, cascade=None)
+        folded = fold(model, alone.column, temperature=manifest.trust.temperature(alone.column))
+        WRITERS[manifest.format](folded, folder / file_name(manifest.format, further), alone, calibration)
+    (manifest := dataclasses.replace(manifest, columns=tuple(columns))).write(folder)
+    return manifest
+
+
+def _score_int8(folder: Path, evidence: Evidence, exact: cascade.Outcomes, tolerance: float) -> None:
+    """Refuses a main network that has lost more than `tolerance`, and fits the cascade to the rounded networks."""
+    export = Export(folder)
+    manifest = export.manifest
+    names = [*(f"column_{column}" for column in manifest.columns), "serving_default"]
+    found = [
+        np.concatenate([export.run(name, batch)["probabilities"] for batch in evidence.batches()]) for name in names
+    ]
+    rounded = Predictions((), evidence.labels, np.stack(found), exact.multiply_adds).outcomes
+    before, after = exact.correct[(manifest.column or 0) - 1].mean(), rounded.correct[-1].mean()
+    figures = f"On {len(evidence.labels):,} validation images, int8 gets {after:.2%} and float32 {before:.2%}."
+    if before - after > tolerance + 1e-9:
+        raise UsageError(
+            f"Nothing was exported. {figures}\nThe loss of {100 * (before - after):.2f} points is over the "
+            f"`tolerance` of {tolerance:g}. Raise that, or export in float32."
+        )
+    logger.info(figures)
+    if manifest.cascade:
+        left = tolerance - max(before - after, 0)
+        dataclasses.replace(manifest, cascade=cascade.fit(rounded, max(left, 0))).write(folder)
 
 
 def _pattern(shape: tuple[int, ...]) -> np.ndarray:
@@ -138,16 +210,23 @@ def _check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndar
         expected[column] = np.asarray(
             Outputs.of(model).probabilities(own, manifest.trust.temperature(column)), "float32"
         )
-    exact = manifest.precision == precision_of(model) == "float32"
-    loaded = tf.saved_model.load(str(folder))
-    for name, signature in loaded.signatures.items():
-        outputs = signature(**request_for(name, images))
+    exact = precision_of(model) == "float32"
+    for name, outputs in _answers(folder, manifest, images).items():
         stages = [int(name.removeprefix("column_")) if name.startswith("column_") else default] * len(images)
-        stages = outputs["stage"].numpy().tolist() if name == "anytime" else stages
+        stages = np.asarray(outputs["stage"]).tolist() if name == "anytime" else stages
         wanted = np.stack([expected.get(stage, expected[default])[i] for i, stage in enumerate(stages)])
-        moved = np.abs(outputs["probabilities"].numpy() - wanted).sum(1).mean() / 2
-        if not moved <= TOLERANCES["float32" if exact else "bfloat16"]:
+        moved = np.abs(np.asarray(outputs["probabilities"]) - wanted).sum(1).mean() / 2
+        if not moved <= max(TOLERANCES[manifest.precision], TOLERANCES["float32" if exact else "bfloat16"]):
             raise UsageError(
                 f"Nothing was exported: the signature {name} differs from the model by {moved:.3g} in probability. "
                 "Check that the weights are finite, and export in float32."
             )
+
+
+def _answers(folder: Path, manifest: Manifest, images: np.ndarray) -> dict[str, Any]:
+    """The outputs of every signature. Those of a SavedModel include `serve_bytes`."""
+    if manifest.format == "saved_model":
+        loaded = tf.saved_model.load(str(folder))
+        return {name: signature(**request_for(name, images)) for name, signature in loaded.signatures.items()}
+    export = Export(folder)
+    return {name: export.run(name, images) for name in export.signatures}

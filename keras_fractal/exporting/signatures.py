@@ -6,11 +6,10 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from keras_fractal.evaluation.predictions import confidence
 from keras_fractal.exporting import codecs
-from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.models.columns import column_numbers
 from keras_fractal.models.folding import fold, frozen
+from keras_fractal.runtime.manifest import Manifest
 
 Outputs = dict[str, tf.Tensor]
 
@@ -62,7 +61,8 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
             rows.append(waiting)
             answers.append(probabilities)
             stages.append(tf.fill(tf.shape(waiting), tf.constant(stage, "int64")))
-            waiting = tf.boolean_mask(waiting, confidence(probabilities) < threshold)
+            best = tf.math.top_k(probabilities, min(classes, 2)).values  # As `cascade.confidence`, inside the graph.
+            waiting = tf.boolean_mask(waiting, 1 - best[:, -1] / best[:, 0] < threshold)
         return answer(tf.dynamic_stitch(rows, answers)) | {"stage": tf.dynamic_stitch(rows, stages)}
 
     return {

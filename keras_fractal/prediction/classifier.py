@@ -1,4 +1,4 @@
-"""`load`, and the classifier that it returns."""
+"""`load`, and the classifier that it returns. Keras is imported only for a model that is not an export."""
 
 import dataclasses
 import math
@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_fractal.data.decoding import UnreadableImage
@@ -15,15 +14,10 @@ from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.data.view import View, batch_for
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.evaluation.trust import PLAIN_THRESHOLD, Trust
-from keras_fractal.exporting.manifest import Manifest, find_version, load_saved_model
 from keras_fractal.files import StrPath
-from keras_fractal.models import pretrained
-from keras_fractal.models.columns import column_numbers
-from keras_fractal.models.folding import fold
-from keras_fractal.models.registry import build
 from keras_fractal.prediction.inputs import Input, list_inputs
-from keras_fractal.runs.folder import RunFolder
-from keras_fractal.runs.run import Run
+from keras_fractal.runtime.export import Export
+from keras_fractal.runtime.manifest import find_version
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +32,16 @@ class Classifier:
     @classmethod
     def of_model(
         cls,
-        model: keras.Model,
+        model: Any,
         view: View,
         class_names: list[str],
         signature: str = "serving_default",
         trust: Trust | None = None,
     ) -> "Classifier":
         """Uses the full network, or with a `signature` such as "column_1" that column."""
+        from keras_fractal.models.columns import column_numbers
+        from keras_fractal.models.folding import fold
+
         columns = {"serving_default": None} | {f"column_{column}": column for column in column_numbers(model)}
         check_choice("signature", signature, columns)
         column, trust = columns[signature], trust or Trust()
@@ -54,12 +51,17 @@ class Classifier:
     @classmethod
     def of_run(cls, run_dir: StrPath, signature: str = "serving_default") -> "Classifier":
         """Uses the model of a finished run."""
+        from keras_fractal.runs.run import Run
+
         run = Run(run_dir)
         return cls.of_model(run.model, run.view, run.class_names, signature, run.trust())
 
     @classmethod
     def of_imagenet(cls, model: str | None = None, weights: StrPath = "imagenet") -> "Classifier":
         """Uses timm's weights, with ImageNet's class names."""
+        from keras_fractal.models import pretrained
+        from keras_fractal.models.registry import build
+
         if not pretrained.is_timm(weights):
             raise UsageError(f"`weights` must be `imagenet` or a timm .safetensors file. Received: {weights}.")
         network = build(model or pretrained.network_of(weights), weights=weights)
@@ -67,16 +69,14 @@ class Classifier:
 
     @classmethod
     def of_saved_model(cls, path: StrPath, signature: str = "serving_default") -> "Classifier":
-        """Uses a version folder, or the newest version under `path`."""
-        folder = find_version(Path(path).expanduser())
-        manifest, loaded = Manifest.read(folder), load_saved_model(folder)
-        check_choice("signature", signature, sorted(set(loaded.signatures) - {"serve_bytes"}))
-        column = int(signature.removeprefix("column_")) if signature.startswith("column_") else manifest.column
+        """Uses an export of any format: a version folder, one of its files, or the newest version under `path`."""
+        export = Export(find_version(Path(path).expanduser()))
+        check_choice("signature", signature, export.signatures)
         return cls(
-            lambda images: loaded.signatures[signature](images=images)["probabilities"],
-            manifest.view,
-            manifest.class_names,
-            manifest.trust.threshold(column),
+            lambda images: export.run(signature, images)["probabilities"],
+            export.manifest.view,
+            export.manifest.class_names,
+            export.threshold(signature),
         )
 
     def predict(self, images: Any, top_k: int = 1) -> Any:
@@ -107,15 +107,11 @@ class Classifier:
             readable = [image for _, image in batch if not isinstance(image, str)]
             rows = iter(np.asarray(self.function(np.stack(readable))) if readable else ())
             for given, image in batch:
-                result = {"error": image} if isinstance(image, str) else self._answer(next(rows), top_k)
+                if isinstance(image, str):
+                    result = {"error": image}
+                else:
+                    result = answer(next(rows), self.class_names, self.threshold, top_k)
                 yield {"path": given} | result if isinstance(given, str) else result
-
-    def _answer(self, probabilities: np.ndarray, top_k: int) -> dict[str, Any]:
-        best = np.argsort(-probabilities, kind="stable")[:top_k].tolist()
-        top: list[dict[str, Any]] = [
-            {"label": self.class_names[i], "class_id": i, "probability": float(probabilities[i])} for i in best
-        ]
-        return top[0] | {"unsure": top[0]["probability"] < self.threshold} | ({"top_k": top} if top_k > 1 else {})
 
     def _read(self, given: Input) -> np.ndarray | str:
         """What the model sees of an image, or else why it cannot be read."""
@@ -127,13 +123,22 @@ class Classifier:
             return str(error)
 
 
+def answer(probabilities: np.ndarray, class_names: list[str], threshold: float, top_k: int) -> dict[str, Any]:
+    """`predict`'s dict for one image."""
+    best = np.argsort(-probabilities, kind="stable")[:top_k].tolist()
+    top: list[dict[str, Any]] = [
+        {"label": class_names[i], "class_id": i, "probability": float(probabilities[i])} for i in best
+    ]
+    return top[0] | {"unsure": top[0]["probability"] < threshold} | ({"top_k": top} if top_k > 1 else {})
+
+
 def load(path: StrPath, signature: str = "serving_default") -> Classifier:
     """Opens a run folder or an export, for its `predict`.
 
     Args:
-        path: A run folder, a SavedModel, or the folder of its versions, of which the newest is taken.
-        signature: Which network answers, such as "column_1"; of a SavedModel also "anytime".
+        path: A run folder, an export of any format, or the folder of its versions, of which the newest is taken.
+        signature: Which network answers, such as "column_1"; of an export also "anytime".
     """
-    if RunFolder(Path(path).expanduser()).config.is_file():
+    if Path(path, "config.json").expanduser().is_file():
         return Classifier.of_run(path, signature)
     return Classifier.of_saved_model(path, signature)

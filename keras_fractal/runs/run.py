@@ -1,5 +1,6 @@
 """A finished run, and what can be done with it."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -14,7 +15,7 @@ from keras_fractal.config.settings import Settings
 from keras_fractal.data import memory
 from keras_fractal.data.copies import join
 from keras_fractal.data.dataset import Split, read_viewed
-from keras_fractal.data.images import Images
+from keras_fractal.data.images import Images, spaced
 from keras_fractal.data.opening import open_source
 from keras_fractal.data.sources import Source
 from keras_fractal.data.survey import link_copies
@@ -22,14 +23,15 @@ from keras_fractal.errors import UsageError, check_choice, check_range, some
 from keras_fractal.evaluation.cascade import Outcomes
 from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.evaluation.trust import Trust, with_thresholds
-from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.files import StrPath, reading
 from keras_fractal.runs.folder import RunFolder
+from keras_fractal.runtime.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
 # To find copies in other data, `evaluate` reads up to this many training images again.
 MAX_COMPARED = 100_000
+CALIBRATION_IMAGES = 256
 REMAKE = "Put back a copy, or delete metrics.json and run `train` with this `run_dir` to write it again."
 
 
@@ -77,15 +79,26 @@ class Run:
         column: int | None = None,
         tolerance: float = 0.005,
         target_accuracy: float | None = None,
+        format: str = "saved_model",
+        data: Any = None,
     ) -> Path:
-        """Exports the model as `keras_fractal.export` does, with the run's classes and validation results."""
-        from keras_fractal.exporting.publish import publish
+        """Exports the model as `keras_fractal.export` does, with the run's classes and validation results.
 
-        outcomes, samples = self.validation
-        manifest = Manifest(self.class_names, self.view, precision, column, trust=self.trust(target_accuracy))
-        return publish(
-            self.model, export_root(self.folder.path, export_dir, column), manifest, outcomes, tolerance, samples
-        )
+        Only int8 reads the run's images again. `data` says where they are, if they have moved or came from Python.
+        """
+        from keras_fractal.exporting.publish import Evidence, publish
+
+        (outcomes, samples), evidence = self.validation, None
+        manifest = Manifest(self.class_names, self.view, precision, column, None, self.trust(target_accuracy), format)
+        if precision == "int8" and format != "saved_model" and outcomes:
+            source, is_own = self._open(data)
+            if not is_own:
+                raise UsageError(f"int8 needs the run's own images, and {source.name} holds others.")
+            few = dataclasses.replace(source, splits={"train": spaced(source.training, CALIBRATION_IMAGES)})
+            train, held_out = read_viewed(few, "train", self.view), read_viewed(source, "validation", self.view)
+            evidence = Evidence(next(train.batches(len(train))), lambda: held_out.batches(64), held_out.labels)
+        root = export_root(self.folder.path, export_dir, column, format)
+        return publish(self.model, root, manifest, outcomes, tolerance, samples, evidence)
 
     def evaluate(
         self, data: Any = None, split: str | None = None, tolerance: float = 0.005, report: StrPath | None = None
@@ -189,7 +202,9 @@ class Run:
         return source, False
 
 
-def export_root(run_dir: Path, export_dir: StrPath | None, column: int | None = None) -> Path:
-    """Where a run's versions go: `export_dir`, or else saved_models/<run name>. A column is another model."""
-    name = run_dir.resolve().name + (f"_column{column}" if column else "")
+def export_root(
+    run_dir: Path, export_dir: StrPath | None, column: int | None = None, format: str = "saved_model"
+) -> Path:
+    """Where a run's versions go: `export_dir`, or else saved_models/<run name>. A column or a format has its own."""
+    name = run_dir.resolve().name + (f"_column{column}" if column else "") + f"_{format}" * (format != "saved_model")
     return Path(export_dir).expanduser() if export_dir else Path("saved_models", name)

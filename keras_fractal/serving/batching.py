@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from keras_fractal.runtime.export import Outputs
 from keras_fractal.serving.protocol import Request
 from keras_fractal.serving.servable import Servable
-
-Outputs = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,7 +20,7 @@ class _Job:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return self.servable, self.request.signature, self.request.batch.shape[1:]
+        return self.servable, self.request.signature
 
 
 class Batcher:

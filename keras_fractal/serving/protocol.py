@@ -1,10 +1,12 @@
-"""The JSON of a predict request and of its reply."""
+"""What a request holds, what decoding it costs, and the JSON of its reply."""
 
 import base64
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,13 +18,17 @@ MAX_IMAGES = 1024
 MAX_PIXELS = 2**27
 
 
+class TooCostly(Exception):
+    """Reading a request would take more memory than it was allowed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """A checked request.
 
     Attributes:
         signature: The name of the signature to run.
-        batch: uint8 images.
+        batch: uint8 images, as the model sees them.
         by_row: Whether it came as `instances`, and so wants `predictions`.
     """
 
@@ -31,12 +37,15 @@ class Request:
     by_row: bool
 
     @classmethod
-    def parse(cls, body: bytes, inputs: Mapping[str, str], view: View) -> "Request":
-        """Reads a body, given the name of each signature's input and the model's view.
+    def parse(cls, file: IO[bytes], inputs: Mapping[str, str], view: View, allowance: int) -> "Request":
+        """Reads a JSON body, given the name of each signature's input, the model's view, and the bytes it may take.
 
         Files are decoded here, to the pixels that `predict` would find. So a damaged one never
         reaches a batch, and the others can share theirs with any request.
         """
+        body = _read(file, allowance)
+        # Python's objects for an empty list or a number are far larger than their text.
+        _afford(6 * len(body) + 80 * sum(map(body.count, b"[{:")) + 24 * body.count(b","), allowance)
         try:
             content = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -50,14 +59,23 @@ class Request:
         if not isinstance(rows, list) or not 0 < len(rows) <= MAX_IMAGES:
             raise UsageError(f"A request holds a list of 1 to {MAX_IMAGES} images.")
         rows = [_unwrap(row, name) for row in rows] if by_row else rows
+        allowance -= 3 * len(body) + 2 * len(rows) * math.prod(view.shape)
+        _afford(0, allowance)
         if signature == "serve_bytes":
-            return cls("serving_default", np.stack([view.read(file) for file in _files(rows)]), by_row)
-        return cls(signature, _pixels(rows, view.shape[2]), by_row)
+            return cls("serving_default", _decode(_files(rows), view, allowance), by_row)
+        return cls(signature, np.stack(list(map(view.of_array, _pixels(rows, view.shape[2])))), by_row)
 
-    def reply(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    @classmethod
+    def of_image(cls, file: IO[bytes], signature: str, view: View, allowance: int) -> "Request":
+        """The same for a body that is one image file."""
+        body = _read(file, allowance)
+        return cls(signature, _decode([body], view, allowance - len(body)), True)
+
+    def reply(self, outputs: Mapping[str, np.ndarray], class_names: Sequence[str]) -> dict[str, Any]:
         """The signature's outputs, by row or by column as the request came."""
         columns = {name: values.tolist() for name, values in outputs.items()}
-        columns["label"] = [label.decode() for label in columns["label"]]
+        columns["class_id"] = outputs["probabilities"].argmax(1).tolist()
+        columns["label"] = [class_names[number] for number in columns["class_id"]]
         if not self.by_row:
             return {"outputs": columns}
         return {"predictions": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]}
@@ -87,13 +105,36 @@ def _pixels(rows: list[Any], channels: int) -> np.ndarray:
 
 def _files(rows: list[Any]) -> list[bytes]:
     try:
-        files = [base64.b64decode(row["b64"].replace("-", "+").replace("_", "/")) for row in rows]
-    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        # Either alphabet, and with or without its padding.
+        return [base64.urlsafe_b64decode(row["b64"] + "==") for row in rows]
+    except (TypeError, KeyError, ValueError) as error:
         raise UsageError('Each file must be {"b64": "<its content in base64>"}.') from error
+
+
+def _read(file: IO[bytes], allowance: int) -> bytes:
+    _afford(2 * file.seek(0, os.SEEK_END), allowance)
+    file.seek(0)
+    return file.read()
+
+
+def _decode(files: list[bytes], view: View, allowance: int) -> np.ndarray:
+    """One file after the other, so the costliest decides the memory."""
     pixels = 0
     for file in files:
         with open_image(file) as image:
-            pixels += image.width * image.height
+            # A long, thin image has large tables for its rows or its columns.
+            area = (image.width + 8) * (image.height + 8)
+            is_deep = "16" in image.mode + str([tile.args for tile in getattr(image, "tile", ())[:1]])
+            is_plain = image.format in ("JPEG", "PNG") and not image.info.get("icc_profile")
+            each = 48 if is_deep or image.has_transparency_data else 12 if is_plain else 24
+        pixels += area
+        _afford(area * each, allowance)
     if pixels > MAX_PIXELS:
         raise UsageError(f"The images have {pixels:,} pixels. The limit for one request is {MAX_PIXELS:,}.")
-    return files
+    _afford(pixels, allowance)  # Many files take long, even if each is small.
+    return np.stack([view.read(file) for file in files])
+
+
+def _afford(cost: int, allowance: int) -> None:
+    if cost > allowance:
+        raise TooCostly

@@ -24,12 +24,12 @@ from keras_fractal.config.data import Prepared
 from keras_fractal.config.plan import Values
 from keras_fractal.config.settings import Settings
 from keras_fractal.errors import UsageError
-from keras_fractal.exporting.manifest import versions
 from keras_fractal.files import StrPath, reading, write_json
 from keras_fractal.models.parts import normalizer_of
 from keras_fractal.runs.folder import RunFolder, check_ours, locked
 from keras_fractal.runs.formats import Config, Identity, refuse
 from keras_fractal.runs.run import Run, export_root
+from keras_fractal.runtime.manifest import versions
 from keras_fractal.training import start
 from keras_fractal.training.budget import fit_to_minutes
 from keras_fractal.training.callbacks import Display, Record, pausing_on_signals

@@ -11,9 +11,9 @@ import keras_fractal as kf
 from keras_fractal.data.decoding import Decoder, read_image
 from keras_fractal.evaluation import cascade
 from keras_fractal.exporting import codecs, signatures
-from keras_fractal.exporting.manifest import Manifest
 from keras_fractal.exporting.warmup import WARMUP, request_for
 from keras_fractal.models.columns import with_column
+from keras_fractal.runtime.manifest import Manifest
 from tests.helpers import CLASSES, ROOT, Unit, finish, perturb, photo, pixels, start, tempered
 from tests.images import SAMPLES
 

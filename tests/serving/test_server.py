@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Listener
 
 from keras_fractal.cli.serve import Flags
-from keras_fractal.serving import app
+from keras_fractal.serving import app, uploads
 from tests.helpers import CLASSES, pixels, tempered
 from tests.images import SAMPLES, png
 
@@ -96,12 +96,12 @@ def test_the_rest_api(server, trained, exported):
             graph.signatures["serve_bytes"](image_bytes=tf.constant(contents))["probabilities"],
             atol=1e-4,
         )
-        for path in ("/v1/models/other", "/v1/models/pets/versions/99", "/"):
+        for path in ("/v1/models/other", "/v1/models/pets/versions/99", "/nothing"):
             status, reply = await ask(path)
             assert (status, list(reply)) == (404, ["error"])
         for body in (b"{", b"\xff", b"[" * 100_000):
             assert (await ask(PREDICT, data=body))[0] == 400
-        assert (await ask(PREDICT, data=b" " * (app.MAX_BODY_BYTES + 1)))[0] == 413
+        assert (await ask(PREDICT, data=b" " * (uploads.MAX_BODY_BYTES + 1)))[0] == 413
 
     talk(server, conversation)
 

@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from keras_fractal.cli import flags
 from keras_fractal.errors import check_choice
-from tools.benchmark import commands, inference, training
+from tools.benchmark import commands, formats, inference, training
 from tools.benchmark.race import Flags
 
 WORKS: dict[str, Callable[[Flags], None]] = {
     **{name: functools.partial(training.training, name, w) for name, w in (training.WORKS | training.WIDE).items()},
     **{work.__name__: work for work in (training.pipeline, training.deep)},
-    **{work.__name__: work for work in (inference.predict, inference.export, inference.anytime)},
+    **{work.__name__: work for work in (inference.predict, inference.export, inference.anytime, formats.formats)},
     **{work.__name__: work for work in (commands.commands, commands.start, commands.memory, commands.trial)},
 }
 

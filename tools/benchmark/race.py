@@ -20,7 +20,7 @@ class Flags(Checked):
     work: str = setting("What to time, with commas between.", "fractal,resnet20,export")
     precision: str = setting("Of training and of `predict`, for both sides.", "auto")
     rounds: int = setting("Timed rounds, after one that warms up.", 3, range=(1,))
-    run_dir: str | None = setting("For `anytime`: a finished FractalNet run.")
+    run_dir: str | None = setting("For `anytime` and `formats`: a finished run.")
     peer: str | None = setting(
         "NAME=COMMAND of a program that joins the training races. For each line of its input, it takes that many "
         "steps and prints the number of images.",
@@ -48,7 +48,7 @@ def report(title: str, found: dict[str, list[float]], unit: str = "images/s") ->
     for name, median in medians.items():
         shown = np.array([median, *found[name][1:]]) ** (-1 if unit == "s" else 1)
         spread, ratio = f"{shown.min():,.1f} to {shown.max():,.1f}", median / next(iter(medians.values()))
-        print(f"{title:<28}{name:<18}{shown[0]:>9,.2f} {unit} ({spread}) {ratio:.2f}x", flush=True)
+        print(f"{title:<28}{name:<30}{shown[0]:>9,.2f} {unit} ({spread}) {ratio:.2f}x", flush=True)
     return medians
 
 

@@ -1,0 +1,1 @@
+"""An export of any format, with NumPy in and out. Only a SavedModel needs TensorFlow, and none needs Keras."""
