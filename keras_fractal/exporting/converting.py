@@ -65,8 +65,10 @@ def _quantize(model: Any, images: np.ndarray) -> Any:
 
     # The normalisation before the first convolution and the classifier behind the last cost little, and stay exact.
     nodes = list(model.graph.node)
-    first = next((i for i, node in enumerate(nodes) if node.op_type == "Conv"), 0)
-    exact = [node.name for i, node in enumerate(nodes) if i < first or node.op_type in ("MatMul", "Gemm", "Softmax")]
+    convolutions = [i for i, node in enumerate(nodes) if node.op_type == "Conv"] or [0]
+    pools = [i for i, node in enumerate(nodes) if node.op_type in ("GlobalAveragePool", "ReduceMean", "MatMul", "Gemm")]
+    head = next((i for i in pools if i > convolutions[-1]), len(nodes))
+    exact = [node.name for node in (*nodes[: convolutions[0]], *nodes[head:])]
     with tempfile.TemporaryDirectory() as folder, _quiet():
         quantization.quantize_static(
             model,
@@ -76,6 +78,7 @@ def _quantize(model: Any, images: np.ndarray) -> Any:
             reduce_range=True,  # Or sums overflow on CPUs without VNNI.
             activation_type=quantization.QuantType.QUInt8,
             nodes_to_exclude=exact,
+            extra_options={"CalibMovingAverage": True},  # One extreme image should not widen every range.
         )
         return onnx.load(target)
 

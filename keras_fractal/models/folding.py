@@ -39,6 +39,9 @@ def fold(
     source, classifier = statistics_of(model, column), classifier_of(model)
     exact = [normalizer_of(model), classifier, operations_of(model)[-1]]
 
+    # Where it can, the temperature goes into the classifier's weights, and costs nothing.
+    inside = temperature if classifier and Outputs.of(model).kind != "sigmoid" else 1.0
+
     def read(variable: keras.Variable) -> np.ndarray:
         return source(variable).numpy()
 
@@ -55,7 +58,7 @@ def fold(
                 x = layer.connect(x, run)
             elif type(layer) in COPIED:
                 x = (twin := stock_twin(layer, dtype="float32" if layer in exact else dtype))(x)
-                twin.set_weights([read(weight) for weight in layer.weights])
+                twin.set_weights([read(weight) / (inside if layer is classifier else 1) for weight in layer.weights])
             elif type(layer) not in (stock.Dropout, stock.Identity):
                 x = _borrow(layer, read, dtype)(x)
         return x
@@ -63,7 +66,7 @@ def fold(
     images = keras.Input(model.input_shape[1:], name="images")
     outputs = replay(model, images, run, column)
     if is_classifier(model):
-        outputs = Outputs.of(model).probabilities(outputs, temperature)
+        outputs = Outputs.of(model).probabilities(outputs, temperature / inside)
     return keras.Model(images, outputs, name=f"{model.name}_folded")
 
 

@@ -45,7 +45,8 @@ class Request:
         """
         body = _read(file, allowance)
         # Python's objects for an empty list or a number are far larger than their text.
-        _afford(6 * len(body) + 80 * sum(map(body.count, b"[{:")) + 24 * body.count(b","), allowance)
+        objects = 80 * sum(map(body.count, b"[{:")) + 24 * body.count(b",")
+        _afford(6 * len(body) + objects, allowance)
         try:
             content = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -59,7 +60,7 @@ class Request:
         if not isinstance(rows, list) or not 0 < len(rows) <= MAX_IMAGES:
             raise UsageError(f"A request holds a list of 1 to {MAX_IMAGES} images.")
         rows = [_unwrap(row, name) for row in rows] if by_row else rows
-        allowance -= 3 * len(body) + 2 * len(rows) * math.prod(view.shape)
+        allowance -= 3 * len(body) + objects + 2 * len(rows) * math.prod(view.shape)
         _afford(0, allowance)
         if signature == "serve_bytes":
             return cls("serving_default", _decode(_files(rows), view, allowance), by_row)
