@@ -86,7 +86,8 @@ class Run:
 
         Only int8 reads the run's images again. `data` says where they are, if they have moved or came from Python.
         """
-        from keras_fractal.exporting.publish import Evidence, publish
+        from keras_fractal.exporting.checking import Evidence
+        from keras_fractal.exporting.publish import publish
 
         (outcomes, samples), evidence = self.validation, None
         manifest = Manifest(self.class_names, self.view, precision, column, None, self.trust(target_accuracy), format)

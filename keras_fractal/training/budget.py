@@ -38,11 +38,12 @@ def fit_to_minutes(trainer: Trainer, began: float, stretch: bool) -> Plan:
     scored = sum(map(len, trainer.dataset.held_out.values())) + min(len(trainer.dataset.train), 2500) / 2
     ending = scored * step / plan.batch_size + 2 * tracing
     left = 60 * plan.minutes - START_SECONDS - (time.monotonic() - began) - ending
-    steps = min(int(per_epoch * left / epoch), trainer.steps * (MAX_STRETCH if stretch else 1))
-    steps = int(trainer.devices.from_chief(str(steps).encode))
+    steps = int(trainer.devices.from_chief(str(int(per_epoch * left / epoch)).encode))
     if steps < min(per_epoch, 10):
         logger.warning("Reading, scoring and exporting leave almost none of the %g minutes for training.", plan.minutes)
         steps = min(per_epoch, 10)
+    # A run that carries another on has steps behind it.
+    steps = min(trainer.progress.step + steps, trainer.steps * (MAX_STRETCH if stretch else 1))
     warmup = round(plan.warmup_steps * steps / trainer.steps)
     return dataclasses.replace(plan, steps=steps, epochs=math.ceil(steps / per_epoch), warmup_steps=warmup)
 

@@ -97,7 +97,7 @@ class Record(keras.callbacks.Callback):
 
     def save_new_rate(self, epoch: int, logs: Logs) -> None:
         """Runs after the caller's callbacks, one of which may have changed the rate since the checkpoint."""
-        if self.trainer.notice_rate():
+        if self.trainer.rates.notice():
             self.save()
 
     def save(self) -> None:

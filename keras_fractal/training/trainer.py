@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,8 +12,6 @@ from keras_fractal.config.network import CUSTOM
 from keras_fractal.config.plan import Plan
 from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
-from keras_fractal.data.mixing import mix
-from keras_fractal.data.prefetch import THREADS, prefetch
 from keras_fractal.errors import UsageError
 from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.models.calibration import calibrate, measure, norms_of
@@ -23,10 +21,12 @@ from keras_fractal.models.outputs import Outputs
 from keras_fractal.models.parts import layers_by_stage, stages_of
 from keras_fractal.models.precision import precision_of, set_precision
 from keras_fractal.training.devices import Devices
+from keras_fractal.training.feed import Feed
 from keras_fractal.training.head import fit_classifier
 from keras_fractal.training.kept import Features, KeptBatches, keep
-from keras_fractal.training.objective import Batch, Objective
+from keras_fractal.training.objective import Objective
 from keras_fractal.training.optimizers import Schedule, make_optimizer
+from keras_fractal.training.rates import Rates
 from keras_fractal.training.state import Progress, State
 from keras_fractal.training.supplied import Supplied
 
@@ -94,7 +94,8 @@ class Trainer:
         self.state = State(model, scaled, self.metrics, len(dataset.train.images.source.labels), numbered)
         loss = self.own.make_loss(Outputs.of(model)) if self.own.loss else None
         self.objective = Objective(model, plan, counts, self.entry, loss)
-        self._last_rate = float(self.optimizer.learning_rate.numpy())
+        self.feed = Feed(self.batches, self.objective, devices, self.own)
+        self.rates = Rates(self.optimizer, self.state, self.own.schedule or self._planned_rate)
         self.take_steps = devices.make_step(self.objective, scaled)
         self._measure = compiled(model, lambda batch: measure(model, batch, self.entry))
 
@@ -103,18 +104,6 @@ class Trainer:
         """The length of the schedule."""
         whole = self.plan.epochs * self.batches.per_epoch
         return min(self.plan.steps or whole, whole)
-
-    def rate(self, step: int) -> float:
-        """The learning rate of a step."""
-        planned = Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)
-        return (self.own.schedule or planned)(step) if self.progress.rate is None else self.progress.rate
-
-    def notice_rate(self) -> bool:
-        """Takes over a rate that a callback has given the optimizer since the loop last did, if there is one."""
-        if (rate := float(self.optimizer.learning_rate.numpy())) == self._last_rate:
-            return False
-        self.progress.rate = self._last_rate = rate
-        return True
 
     @property
     def progress(self) -> Progress:
@@ -132,33 +121,18 @@ class Trainer:
     def fit(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> bool:
         """Trains on from the step that it has reached. Returns False if it paused before the end."""
         per_epoch, model, progress = self.batches.per_epoch, self.model, self.progress
-        self._before, model.optimizer, model.stop_training = getattr(model, "optimizer", None), self.optimizer, False
-        for callback in callbacks:
-            # Keras looks for a monitor's direction among the compiled metrics.
-            if "accuracy" in getattr(callback, "monitor", "") and getattr(callback, "mode", None) == "auto":
-                callback.mode = "max"
-        listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.plan.epochs, steps=per_epoch)
-        listeners.on_train_begin()
-        for callback in (c for c in callbacks if isinstance(c, keras.callbacks.ReduceLROnPlateau)):
-            for row in progress.history:  # On resuming, it must know how long it has waited.
-                callback.on_epoch_end(row["epoch"] - 1, dict(row))
-        self._set_rate()
+        listeners = self._listen(callbacks)
         mark, first = time.monotonic(), progress.step
-        next(self.batches.for_calibration())  # Kept features are computed here, and not in a loader's thread.
-        for shares in prefetch(self._load, self._calls(), max(THREADS // 2, 1)):
+        for steps, shares in self.feed.calls(first, self.steps):
             if model.stop_training or progress.has_stalled(self.plan.patience, self.plan.epochs):
                 break
             epoch, position = divmod(progress.step, per_epoch)
             if not position or progress.step == first:
                 listeners.on_epoch_begin(epoch)
                 if position:  # A scheduler has had its say on this epoch, before the run was stopped.
-                    self._set_rate()
+                    self.rates.reset()
             listeners.on_train_batch_begin(position)
-            self.notice_rate()
-            steps = range(progress.step, progress.step + len(next(iter(shares.values())).labels))
-            rates = np.array(list(map(self.rate, steps)), "float32")
-            self._last_rate = float(rates[-1])
-            results, paused = self.take_steps(shares, rates, np.float32(self.pause))
+            results, paused = self.take_steps(shares, self.rates.take(steps), np.float32(self.pause))
             logs = self._count(*map(np.asarray, results))
             ends_epoch = progress.step % per_epoch == 0 or progress.step == self.steps
             if ends_epoch:
@@ -176,7 +150,7 @@ class Trainer:
     def rehearse(self, step: int) -> None:
         """Takes one call's steps at a rate of zero, so that they can be timed. The state must then be restored."""
         steps = range(step, step + self.plan.steps_per_call)
-        np.asarray(self.take_steps(self._load(steps), np.zeros(len(steps), "float32"), np.float32(0))[0][0])
+        np.asarray(self.take_steps(self.feed.load(steps), np.zeros(len(steps), "float32"), np.float32(0))[0][0])
 
     def validate(self) -> dict[str, float]:
         """Recomputes the statistics, and scores the validation images if there are any."""
@@ -195,8 +169,8 @@ class Trainer:
         """Takes the chosen epoch's weights, and recomputes the statistics with dropout off."""
         self.optimizer.finalize_variable_values(self.objective.weights)  # The averages of an optimizer's `use_ema`.
         del self.model.optimizer
-        if self._before is not None:
-            self.model.optimizer = self._before
+        if self._own_optimizer is not None:
+            self.model.optimizer = self._own_optimizer
         if self.state.best_weights:
             self.model.set_weights(self.state.best_weights)
         if self.plan.keep != "guarded":  # That model must stay the one that earned its score.
@@ -210,42 +184,30 @@ class Trainer:
         if not all(np.isfinite(weight.numpy()).all() for weight in self.model.weights):
             raise self._diverged()
 
-    def _set_rate(self) -> None:
-        self.optimizer.learning_rate.assign(
-            self.plan.learning_rate if self.progress.rate is None else self.progress.rate
-        )
-        self._last_rate = float(self.optimizer.learning_rate.numpy())
+    def _planned_rate(self, step: int) -> float:
+        return Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)(step)
+
+    def _listen(self, callbacks: Sequence[keras.callbacks.Callback]) -> keras.callbacks.CallbackList:
+        """Readies callbacks and the model for each other, as `fit` would."""
+        self._own_optimizer = getattr(self.model, "optimizer", None)
+        self.model.optimizer, self.model.stop_training = self.optimizer, False
+        for callback in callbacks:
+            # Keras looks for a monitor's direction among the compiled metrics.
+            if "accuracy" in getattr(callback, "monitor", "") and getattr(callback, "mode", None) == "auto":
+                callback.mode = "max"
+        sizes = {"epochs": self.plan.epochs, "steps": self.batches.per_epoch}
+        listeners = keras.callbacks.CallbackList(list(callbacks), model=self.model, **sizes)
+        listeners.on_train_begin()
+        for callback in callbacks:
+            if isinstance(callback, keras.callbacks.ReduceLROnPlateau):
+                for row in self.progress.history:  # On resuming, it must know how long it has waited.
+                    callback.on_epoch_end(row["epoch"] - 1, dict(row))
+        self.rates.reset()
+        return listeners
 
     def _calibrate(self, images: int) -> None:
         if any(norm.trainable for norm in norms_of(self.model)) and not holds_inference(self.model):
             calibrate(self.model, self.batches.for_calibration(images), self._measure)
-
-    def _calls(self) -> Iterator[range]:
-        """The steps of each call that is left. No call crosses the end of an epoch."""
-        step = self.progress.step
-        while step < self.steps:
-            left = min(self.batches.per_epoch - step % self.batches.per_epoch, self.steps - step)
-            count = min(self.plan.steps_per_call, left)
-            yield range(step, step + count)
-            step += count
-
-    def _load(self, steps: range) -> dict[int, Batch]:
-        edges = np.arange(self.devices.replicas + 1) * self.batches.size // self.devices.replicas
-        shares = {}
-        for replica in self.devices.local_replicas:
-            share = slice(edges[replica], edges[replica + 1])
-            batches = [self._batch(step, replica, share) for step in steps]
-            shares[replica] = keras.tree.map_structure(lambda *arrays: np.stack(arrays), *batches)
-        return shares
-
-    def _batch(self, step: int, replica: int, share: slice) -> Batch:
-        (images, labels), kept = self.batches.at(step, share), 1.0
-        rng = np.random.default_rng([self.plan.seed, 3, step, replica])
-        if self.own.augment:
-            images = self.own.apply_augment(images, rng)
-        if self.plan.mixup or self.plan.cutmix:
-            images, kept = mix(images, self.plan.mixup, self.plan.cutmix, rng)
-        return Batch(images, labels, *self.objective.chances(step, replica), np.float32(kept))
 
     def _count(self, losses: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """Adds some steps to the progress, and returns the epoch's means so far."""
@@ -283,7 +245,7 @@ class Trainer:
         self.check_weights()
         progress = self.progress
         row = {"epoch": math.ceil(progress.step / self.batches.per_epoch), **logs}
-        row |= {"learning_rate": self.rate(progress.step - 1), **self.validate()}
+        row |= {"learning_rate": self.rates.at(progress.step - 1), **self.validate()}
         for metric in self.metrics:
             metric.reset_state()
         progress.loss_sum, progress.correct = 0.0, 0

@@ -43,7 +43,7 @@ def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
     two = fitted(shapes, strategy="mirrored", xla=True, dropout=0.2, epochs=2)
     assert two.progress.history[1]["loss"] < two.progress.history[0]["loss"]
     assert_identical_replicas(two)
-    arguments = two._load(range(1)), np.zeros(1, "float32"), np.float32(0)
+    arguments = two.feed.load(range(1)), np.zeros(1, "float32"), np.float32(0)
     operations = two.take_steps.traced.get_concrete_function(*arguments).graph.get_operations()
     compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
     assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]
@@ -85,7 +85,7 @@ def test_statistics_come_from_both_replicas(shapes):
 def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
     trainer = make_trainer(shapes, strategy="mirrored", precision="mixed_float16", steps_per_call=2, **SGD)
     scale, plain = trainer.take_steps.optimizer.dynamic_scale, trainer.take_steps.replica_pass
-    doomed = trainer._load(range(2, 3))[1].images[0]
+    doomed = trainer.feed.load(range(2, 3))[1].images[0]
 
     def overflowing(*arguments):
         loss, logits, gradients, statistics = plain(*arguments)
