@@ -1,7 +1,11 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["NO_GCE_CHECK"] = "true"
+# The models are tiny, so tracing and compiling take most of the time.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+gc.set_threshold(100_000)
 
 import keras
 import pytest

@@ -37,6 +37,7 @@ class Branch(Chain):
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
+        self.channels = self.compute_output_spec(keras.KerasTensor(input_shape)).shape[-1]
         weights = [weight for layer in self.steps for weight in layer.weights]
         fixed = {id(weight) for layer in self.steps for weight in statistics(layer)}
         self.tracked = tuple(i for i, weight in enumerate(weights) if id(weight) in fixed)
@@ -81,14 +82,14 @@ class Branch(Chain):
         for full, alone in twins:
             values[id(full)] = ops.where(for_full, full.value, alone.value)
         state = [full for full, _ in twins] + seeds
-        output = self.compute_output_spec(keras.KerasTensor(x.shape, x.dtype))
+        dtype = self.steps[-1].compute_dtype
 
         def run() -> list[Tensor]:
             with keras.StatelessScope([(v, values[id(v)]) for v in variables], collect_losses=True) as scope:
                 y = run_steps(self.steps, x)
             has_losses.append(bool(scope.losses))
             return [
-                ops.cast(y, output.dtype),
+                ops.cast(y, dtype),
                 sum((ops.sum(ops.cast(loss, "float32")) for loss in scope.losses), ops.zeros((), "float32")),
                 *(ops.stop_gradient(scope.get_current_value(v)) for v in state),
             ]
@@ -97,7 +98,7 @@ class Branch(Chain):
             batch, *size, _ = ops.shape(x)
             size = [(side + 1) // 2 if self.pools else side for side in size]
             return [
-                ops.zeros((batch, *size, output.shape[-1]), output.dtype),
+                ops.zeros((batch, *size, self.channels), dtype),
                 ops.zeros((), "float32"),
                 *(ops.stop_gradient(values[id(v)]) for v in state),
             ]

@@ -107,16 +107,22 @@ def test_a_killed_search_resumes_and_is_never_overwritten(shapes, monkeypatch):
 def test_a_chief_and_two_workers_share_a_search(shapes):
     arguments = flags(QUICK | {"data": shapes, "tuner": "random", "max_trials": 4, "run_dir": "search"})
     oracle = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port()), "no_proxy": "127.0.0.1"}
-    names = ("tuner0", "tuner1", "chief")
-    processes = []
-    for name in names:
-        # The chief comes last, so that neither worker can finish the search alone.
-        if name == "chief":
-            wait_for(lambda: all(process.stderr.readline() for process in processes))
-        processes.append(start("-m", "keras_fractal", "tune", *arguments, env=oracle | {"KERASTUNER_TUNER_ID": name}))
-    counts = [finish(process)[1].count("Trial ") for process in processes]
-    assert min(counts[:2]) > 0
-    assert sum(counts) == len(table("search")) == 4
+    *workers, chief = (
+        start("-m", "keras_fractal", "tune", *arguments, env=oracle | {"KERASTUNER_TUNER_ID": name})
+        for name in ("tuner0", "tuner1", "chief")
+    )
+    # Each worker is held while the other finishes a trial, so that neither can finish the search alone.
+    for working, held in (workers, workers[::-1]):
+        held.send_signal(signal.SIGSTOP)
+        try:
+            assert any(line.startswith("Trial ") for line in iter(working.stderr.readline, ""))
+        finally:
+            working.send_signal(signal.SIGSTOP)
+            held.send_signal(signal.SIGCONT)
+    workers[1].send_signal(signal.SIGCONT)
+    *_, (_, of_chief) = (finish(process) for process in (*workers, chief))
+    assert "Trial " not in of_chief
+    assert len(table("search")) == 4
 
 
 def test_the_hypermodel_works_in_a_stock_tuner(shapes):
