@@ -20,7 +20,7 @@ quickstart: install
 	$(BIN)/keras-fractal predict --saved_model=saved_models/quickstart runs/quickstart/samples
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --quiet --numprocesses=3 --dist=loadfile
 	KERAS_BACKEND=jax $(BIN)/pytest --quiet --numprocesses=2 tests/layers tests/models \
 		tests/training/test_objective.py tests/training/test_supplied.py
 

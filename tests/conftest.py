@@ -5,13 +5,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["NO_GCE_CHECK"] = "true"
 # The models are tiny, so tracing and compiling take most of the time.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
-gc.set_threshold(100_000)
 
 import keras
 import pytest
 
 import keras_fractal as kf
 from tests.helpers import TINY, write_shapes
+
+gc.set_threshold(100_000)  # As the command line does.
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
