@@ -102,7 +102,7 @@ class Survey:
         """A few lines on the classes, the splits, the sizes, the copies and what was left out."""
         source, names = self.source, self.source.class_names
         counts = np.bincount(source.labels[self.indices], minlength=len(names))
-        classes = [f"{names[label]} {counts[label]:,}" for label in np.argsort(-counts, kind="stable")]
+        classes = [f"{names[label]} ({counts[label]:,})" for label in np.argsort(-counts, kind="stable")]
         splits = [
             f"{name} {len(divided.splits[name]):,}"
             for name in ("train", "validation", "test")

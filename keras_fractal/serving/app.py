@@ -65,7 +65,8 @@ class Server:
         return app
 
     async def _background(self, app: web.Application) -> AsyncIterator[None]:
-        self._batcher, self._lanes, self._uploads = Batcher(), Lanes(), Uploads(self.max_queue)
+        self._batcher, self._uploads = Batcher(), Uploads(self.max_queue)
+        self._lanes = Lanes(max(self.max_queue // 2, 1))
         tasks = [asyncio.create_task(work) for work in (self._batcher.work(), self._watch())]
         yield
         for task in tasks:

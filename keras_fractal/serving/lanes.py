@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from aiohttp import web
+
 from keras_fractal.errors import UsageError
 from keras_fractal.serving.protocol import Request, TooCostly
 
@@ -17,9 +19,14 @@ SMALL_BYTES = 2**18
 
 
 class Lanes:
-    """Each lane has threads of its own, because a thread keeps much of the memory that it has once used."""
+    """Each lane has threads of its own, because a thread keeps much of the memory that it has once used.
 
-    def __init__(self) -> None:
+    Args:
+        most_costly: How many requests may be in the last lane, so that they cannot fill the server's queue.
+    """
+
+    def __init__(self, most_costly: int) -> None:
+        self._costly = asyncio.Semaphore(most_costly)
         self._lanes = [(most, asyncio.Semaphore(width), ThreadPoolExecutor(width)) for most, width in LANES]
 
     @contextlib.asynccontextmanager
@@ -32,6 +39,10 @@ class Lanes:
             for most, places, threads in self._lanes:
                 if request is None:
                     await held.aclose()
+                    if most == LANES[-1][0]:
+                        if self._costly.locked():
+                            raise web.HTTPServiceUnavailable(text="Too many large requests are waiting. Try again.")
+                        await held.enter_async_context(self._costly)
                     await held.enter_async_context(places)
                     with contextlib.suppress(TooCostly):
                         request = await asyncio.get_running_loop().run_in_executor(threads, parse, most)

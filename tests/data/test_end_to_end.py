@@ -59,7 +59,7 @@ def test_copies_across_the_users_splits_are_counted_and_scored_apart(cli):
         "train", "--data=data", "--run_dir=run", "--C=1", "--widths=8", "--val_fraction=0", "--epochs=1", "--noexport"
     )
     assert (status, "4 of these images repeat a training image" in output) == (0, True)
-    assert "Found 44 images in 2 classes: xx 22, yy 22." in errors
+    assert "Found 44 images in 2 classes: xx (22), yy (22)." in errors
     run = kf.Run("run")
     answers = run.predict()
     new = ["copy" not in Path(path).name for path in answers.identities]

@@ -1,15 +1,20 @@
 """The server as a process, on an ONNX export: uploads, its other routes, bad clients and SIGTERM."""
 
+import asyncio
 import base64
 import http.client
 import json
 import socket
+import threading
 
+import numpy as np
 import pytest
 import requests
 from PIL import Image
 
 import keras_fractal as kf
+from keras_fractal.serving.lanes import Lanes
+from keras_fractal.serving.protocol import Request, TooCostly
 from tests.helpers import CLASSES, encode, finish, free_port, photo, start
 from tests.images import png
 
@@ -88,3 +93,29 @@ def test_stalled_uploads_keep_no_one_out_and_hear_of_a_shutdown(served):
     for connection in (oldest, *others):
         connection.close()
     assert finish(process)[1] == ""
+
+
+def test_costly_requests_wait_behind_each_other_alone():
+    release, small = threading.Event(), Request("serving_default", np.zeros((1, 1, 1, 1)), True)
+
+    async def ask(lanes, cost):
+        def parse(allowance):
+            if cost > allowance:
+                raise TooCostly
+            assert cost < 10**8 or release.wait(60)
+            return small
+
+        async with lanes.parsed(parse) as request:
+            return request
+
+    async def main():
+        lanes = Lanes(2)
+        done, waiting = await asyncio.wait(
+            [asyncio.create_task(ask(lanes, 10**8)) for _ in range(3)], return_when=asyncio.FIRST_COMPLETED
+        )
+        assert [task.exception().status for task in done] == [503]
+        assert await ask(lanes, 10**7) is small
+        release.set()
+        assert [request is small for request in await asyncio.gather(*waiting)] == [True, True]
+
+    asyncio.run(main())
