@@ -100,7 +100,7 @@ class Scorer:
             outputs = Outputs.of(model)
             networks = [lambda x, column=column: outputs.probabilities(infer(x, column)) for column in columns]
         else:
-            networks = [frozen(fold(model, column)) for column in columns]
+            networks = [frozen(fold(model, column, large_batches=True)) for column in columns]
 
         def forward(images: Tensor) -> Tensor:
             return ops.stack([ops.cast(network(ops.cast(images, "float32")), "float32") for network in networks], 1)

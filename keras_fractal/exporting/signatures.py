@@ -7,11 +7,14 @@ import keras
 import tensorflow as tf
 
 from keras_fractal.exporting import codecs
+from keras_fractal.layers import Conv
 from keras_fractal.models.columns import column_numbers
 from keras_fractal.models.folding import fold, frozen
 from keras_fractal.runtime.manifest import Manifest
 
 Outputs = dict[str, tf.Tensor]
+# The plain convolutions, whose weights oneDNN has laid out beforehand, win on fewer images than this.
+WINOGRAD_FROM = 16
 
 
 def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callable[..., Outputs]]:
@@ -23,8 +26,21 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
         return tf.function(lambda batch: function(batch), input_signature=[spec], autograph=False)
 
     def network(column: int | None) -> Callable[[tf.Tensor], tf.Tensor]:
-        run = frozen(fold(model, column, manifest.precision, manifest.trust.temperature(column)))
-        return traced(lambda x: tf.cond(tf.size(x) > 0, lambda: run(x), lambda: tf.zeros((0, classes))), view.shape)
+        folded = functools.partial(fold, model, column, manifest.precision, manifest.trust.temperature(column))
+        few, many = folded(), folded(large_batches=True)
+        # Both ways to compute call this one function, so the weights are stored once.
+        values = few.get_weights()
+        weights = tf.function(lambda: [tf.constant(value) for value in values], autograph=False)
+
+        def plainly(images: tf.Tensor) -> tf.Tensor:
+            return tf.cond(tf.size(images) > 0, lambda: frozen(few, weights)(images), lambda: tf.zeros((0, classes)))
+
+        def by_batch_size(images: tf.Tensor) -> tf.Tensor:
+            on_cpu = tf.raw_ops.DeviceIndex(device_names=["CPU"]) == 0
+            is_large = tf.shape(images)[0] >= WINOGRAD_FROM
+            return tf.cond(on_cpu & is_large, lambda: frozen(many, weights)(images), lambda: plainly(images))
+
+        return traced(by_batch_size if any(isinstance(layer, Conv) for layer in many.layers) else plainly, view.shape)
 
     # Each network is one function that all signatures call, so its weights are stored once.
     columns = [] if manifest.column else column_numbers(model)

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_fractal.layers.chain import Chain, Layers, Run, running
-from keras_fractal.layers.kernels import Tensor, either
+from keras_fractal.layers.kernels import Tensor, either, hide_batch_size
 from keras_fractal.layers.weights import seed_states, statistics
 
 
@@ -82,7 +82,8 @@ class Branch(Chain):
         for full, alone in twins:
             values[id(full)] = ops.where(for_full, full.value, alone.value)
         state = [full for full, _ in twins] + seeds
-        dtype = self.steps[-1].compute_dtype
+        dtype, is_live = self.steps[-1].compute_dtype, live[self.place]
+        x = hide_batch_size(x, is_live)
 
         def run() -> list[Tensor]:
             with keras.StatelessScope([(v, values[id(v)]) for v in variables], collect_losses=True) as scope:
@@ -103,7 +104,7 @@ class Branch(Chain):
                 *(ops.stop_gradient(values[id(v)]) for v in state),
             ]
 
-        y, loss, *updated = either(live[self.place], run, skip)
+        y, loss, *updated = either(is_live, run, skip)
         if any(has_losses):
             self.add_loss(loss)
         for (full, alone), value in zip(twins, updated, strict=False):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 Tensor = Any
+# Fewer images than this do not repay Winograd's transform of the kernel.
+LARGE_BATCH = 8
 
 
 def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,51 +67,48 @@ def on_tensorflow_cpu() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
-def is_small_cpu_map(x: Tensor) -> bool:
-    """Whether `convolve_small_map` gains on `x`."""
-    height, width, channels = x.shape[1:]
-    if None in (height, width) or not on_tensorflow_cpu():
+def _takes_tensorflow_kernels() -> bool:
+    """Whether each operation runs on the CPU by itself. XLA has kernels of its own, and needs every shape."""
+    if not on_tensorflow_cpu():
         return False
-    return height * width <= 64 and channels >= max(64, 4 * height * width)
-
-
-def patches(x: Tensor) -> Tensor:
-    """A row for each pixel of TensorFlow images, with its zero-padded 3x3 neighbourhood."""
     import tensorflow as tf
 
-    height, width, channels = x.shape[1:]
-    taps = [(row + i) * (width + 2) + column + j for row, column, i, j in np.ndindex(height, width, 3, 3)]
-    padded = tf.reshape(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), [-1, (height + 2) * (width + 2), channels])
-    return tf.reshape(tf.gather(padded, taps, axis=1), [-1, 9 * channels])
+    return tf.__internal__.get_enclosing_xla_context() is None
 
 
-def convolve_small_map(x: Tensor, kernel: Tensor) -> Tensor:
-    """A padded 3x3 convolution whose kernel gradient is one matrix product.
+def suits_winograd(x: Tensor, kernel: Tensor) -> bool:
+    """Whether Winograd's method beats the backend's own padded convolution, on a large batch of `x`."""
+    if kernel.shape[:2] != (3, 3) or None in x.shape[1:] or not _takes_tensorflow_kernels():
+        return False
+    from keras_fractal.layers import winograd
 
-    oneDNN's own kernel gradient is up to five times slower on small maps with many channels. On
-    2x2 maps its convolution loses to matrix products in the other two directions as well.
+    return winograd.gains(x.shape[1], x.shape[2], min(kernel.shape[2:]), keras.backend.standardize_dtype(x.dtype))
+
+
+def convolve_by_products(x: Tensor, kernel: Tensor, training: bool) -> Tensor | None:
+    """A padded convolution of a large batch as matrix products, or `None` where the backend's own is quicker."""
+    if suits_winograd(x, kernel):
+        from keras_fractal.layers import winograd
+
+        return winograd.convolve(x, kernel)
+    # Outside training, oneDNN's 1x1 convolution wins by fusing the shift and the ReLU.
+    is_wide_1x1 = kernel.shape[:2] == (1, 1) and min(kernel.shape[2:]) >= 64 and x.dtype == "float32"
+    if training and is_wide_1x1 and None not in x.shape[1:] and _takes_tensorflow_kernels():
+        products = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.reshape(kernel, kernel.shape[2:]))
+        return ops.reshape(products, (-1, *x.shape[1:3], kernel.shape[-1]))
+    return None
+
+
+def hide_batch_size(x: Tensor, condition: Tensor) -> Tensor:
+    """`x`, in a shape that seems to depend on `condition`.
+
+    Were a large batch's size known, TensorFlow's constant folding would store the zeros of every dead branch.
     """
+    if (x.shape[0] or 0) < LARGE_BATCH or None in x.shape or not _takes_tensorflow_kernels():
+        return x
     import tensorflow as tf
 
-    height, width, channels = x.shape[1:]
-    if height * width <= 4:
-        # Gathering by a product with ones and zeros has a fast gradient, which `tf.gather` has not.
-        pixels = tf.eye(height * width, dtype=x.dtype)
-        picks = patches(tf.reshape(pixels, (1, height, width, -1)))
-        rows = tf.reshape(picks, (-1, height * width)) @ tf.reshape(x, (-1, height * width, channels))
-        y = tf.reshape(rows, (-1, 9 * channels)) @ tf.reshape(kernel, (9 * channels, -1))
-        return tf.reshape(y, (-1, height, width, kernel.shape[-1]))
-
-    @tf.custom_gradient
-    def convolve(x: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:
-        def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
-            of_kernel = tf.matmul(patches(x), tf.reshape(upstream, [-1, kernel.shape[-1]]), transpose_a=True)
-            of_input = tf.nn.conv2d_transpose(upstream, kernel, tf.shape(x), 1, "SAME")
-            return of_input, tf.reshape(of_kernel, kernel.shape)
-
-        return tf.nn.conv2d(x, kernel, 1, "SAME"), gradients
-
-    return convolve(x, tf.convert_to_tensor(kernel))
+    return tf.ensure_shape(tf.reshape(x, tf.where(condition, x.shape, [-1, *x.shape[1:]])), (None, *x.shape[1:]))
 
 
 def halve(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stock convolution and pooling, with gradients that are faster on TensorFlow's CPU kernels."""
+"""Stock convolution and pooling, with faster ways on TensorFlow's CPU."""
 
 from typing import Any
 
@@ -10,12 +10,27 @@ from keras_fractal.layers.kernels import Tensor
 
 @keras.saving.register_keras_serializable("keras_fractal")
 class Conv(keras.layers.Conv2D):
-    """`Conv2D` as `convolution` configures it: channels last, with no groups or dilation."""
+    """`Conv2D` as `convolution` configures it: channels last, with no groups or dilation.
 
-    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
-        if (self.kernel_size, self.strides) == ((3, 3), (1, 1)) and kernels.is_small_cpu_map(inputs):
-            return kernels.convolve_small_map(inputs, kernel)
-        return super().convolution_op(inputs, kernel)
+    Attributes:
+        large_batches: Whether a batch of open size counts as large outside training. As a rule it does
+            not, so that stock exports hold plain convolutions and are quick on one image.
+    """
+
+    large_batches = False
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not training:
+            return super().call(inputs)
+        y = self.convolution_op(inputs, self.kernel, training)
+        return self.activation(y + self.bias if self.use_bias else y)
+
+    def convolution_op(self, inputs: Tensor, kernel: Tensor, training: bool = False) -> Tensor:
+        batch = inputs.shape[0]
+        is_large = (training or self.large_batches) if batch is None else batch >= kernels.LARGE_BATCH
+        keeps_size = self.strides == (1, 1) and self.padding == "same"
+        y = kernels.convolve_by_products(inputs, kernel, training) if is_large and keeps_size else None
+        return super().convolution_op(inputs, kernel) if y is None else y
 
 
 @keras.saving.register_keras_serializable("keras_fractal")

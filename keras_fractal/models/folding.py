@@ -9,6 +9,7 @@ from keras import layers as stock
 
 from keras_fractal.layers import BatchNorm, Chain, Conv, Halve, ResidualUnit
 from keras_fractal.layers.chain import Layers, with_norms
+from keras_fractal.layers.kernels import suits_winograd
 from keras_fractal.models.columns import check_column, replay, statistics_of, stock_twin
 from keras_fractal.models.graph import operations_of
 from keras_fractal.models.outputs import Outputs, is_classifier
@@ -19,7 +20,11 @@ COPIED += (stock.GlobalAveragePooling2D, stock.Dense, stock.Activation, Conv, Ha
 
 
 def fold(
-    model: keras.Model, column: int | None = None, dtype: str = "float32", temperature: float = 1.0
+    model: keras.Model,
+    column: int | None = None,
+    dtype: str = "float32",
+    temperature: float = 1.0,
+    large_batches: bool = False,
 ) -> keras.Model:
     """Copies the full network or one column into a plain model from pixels to float32 probabilities.
 
@@ -28,6 +33,7 @@ def fold(
         column: The column, or `None` for the full network.
         dtype: The precision of the convolutions and of their weights.
         temperature: What the logits are divided by.
+        large_batches: Keeps our own convolutions where they beat Keras' on many images at once.
 
     Example:
         >>> from keras_fractal import build
@@ -49,7 +55,15 @@ def fold(
         for layer, norm in with_norms(_pool_last(layers)):
             if norm:
                 factor, shift = map(np.asarray, norm.affine(read))
-                x = (twin := stock_twin(layer, use_bias=True, dtype=dtype))(x)
+                twin = stock_twin(layer, use_bias=True, dtype=dtype)
+                if (
+                    large_batches
+                    and layer.strides == (1, 1)
+                    and suits_winograd(keras.KerasTensor(x.shape, dtype), layer.kernel)
+                ):
+                    twin = Conv.from_config(twin.get_config())
+                    twin.large_batches = True
+                x = twin(x)
                 twin.set_weights([read(layer.kernel) * factor, shift])
             elif isinstance(layer, BatchNorm):
                 factor, shift = map(np.asarray, layer.affine(read))
@@ -70,12 +84,12 @@ def fold(
     return keras.Model(images, outputs, name=f"{model.name}_folded")
 
 
-def frozen(folded: keras.Model) -> Callable[[Any], Any]:
-    """`folded` as a function of pixels of any type. In a graph its weights are constants, which oneDNN fuses."""
-    constants = list(zip(folded.weights, folded.get_weights(), strict=True))
+def frozen(folded: keras.Model, weights: Callable[[], list[Any]] | None = None) -> Callable[[Any], Any]:
+    """`folded` as a function of pixels of any type. In a graph its `weights` are constants, which oneDNN fuses."""
+    own = [] if weights else folded.get_weights()
 
     def run(images: Any) -> Any:
-        with keras.StatelessScope(constants):
+        with keras.StatelessScope(list(zip(folded.weights, weights() if weights else own, strict=True))):
             return folded(keras.ops.cast(images, "float32"))
 
     return run

@@ -60,9 +60,6 @@ class TensorFlowStep:
 
     def _pass(self, weights: list[tf.Tensor], statistics: list[tf.Tensor], batch: Batch, scale: tf.Tensor) -> Any:
         """One replica's share of the loss and of the scaled gradients, its logits and its new statistics."""
-        if self.objective.sampler and not self.xla:
-            # Were the batch size known, constant folding would store the zeros of every dead branch.
-            batch = batch._replace(images=tf.boolean_mask(batch.images, batch.labels >= 0))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
             loss, (logits, statistics) = self.objective(weights, statistics, batch)

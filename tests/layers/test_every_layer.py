@@ -94,23 +94,3 @@ def test_statistics_describe_the_input_without_dropout():
     assert np.unique(y, return_counts=True)[1].max() / y.size == pytest.approx(0.4, abs=0.01)
     np.testing.assert_allclose(numpy(norm.moving_mean), 3, rtol=0.02)
     np.testing.assert_allclose(numpy(norm.moving_variance), 4, rtol=0.06)
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's kernels")
-@pytest.mark.parametrize("size", [(2, 2), (3, 4), (1, 1), (1, 3), (8, 8)])
-def test_fast_gradients_equal_the_plain_ones(size):
-    import tensorflow as tf
-
-    rng = np.random.default_rng(0)
-    x, kernel = (tf.constant(rng.normal(size=shape), "float32") for shape in ((3, *size, 64), (3, 3, 64, 5)))
-    results = []
-    for convolve, halve in (
-        (layers.kernels.convolve_small_map, layers.kernels.halve),
-        (lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"), lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME")),
-    ):
-        with tf.GradientTape() as tape:
-            tape.watch([x, kernel])
-            y = halve(convolve(x, kernel)) ** 2
-        results.append([y, *tape.gradient(y, [x, kernel])])
-    for fast, plain in zip(*results, strict=True):
-        np.testing.assert_allclose(fast, plain, rtol=1e-4, atol=1e-2)
