@@ -59,6 +59,7 @@ class Plan(Checked):
     )
     shift: int = _decided("The largest shift, in pixels.", range=(0, 256))
     min_area: float = _decided("The smallest share of an image that a random crop covers.", range=(0.01, 1))
+    scales: Numbers = _decided("The share of its side that an image has in each part of the epochs, such as 0.5,1.")
     mirror: bool = _decided("Mirror images. By default on, unless that turns one class into another.")
     mixup: float = _decided("MixUp's alpha, such as 0.2. Default: 0, off.", range=(0.0, 100))
     cutmix: float = _decided("CutMix's alpha, such as 1. Default: 0, off.", range=(0.0, 100))

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from keras_fractal.config.network import CUSTOM, describe, make_plan, model_name
 from keras_fractal.config.plan import Plan, Values
 from keras_fractal.config.settings import Settings
@@ -24,6 +26,7 @@ CHARACTER_SETS = ("svhn_cropped", "mnist", "emnist", "kmnist", "omniglot")
 LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3, "scaled_adam": 1e-3}
 # What a recipe does unless it says otherwise.
 PLAIN: Values = {"head": "zeros", "frozen": 0, "stage_decay": 1.0, "balance": 0.0, "keep": "last", "patience": 0}
+PLAIN |= {"scales": 1.0}
 
 
 def resolve(values: Values, source: Source) -> Plan:
@@ -53,6 +56,8 @@ def _check(plan: Plan) -> None:
         raise UsageError("`frozen` needs a ResNet with `weights`.")
     if plan.frozen and plan.frozen > (stages := len(describe(plan.values()).block_widths())):
         raise UsageError(f"`frozen` must be at most {stages}, the number of stages. Received: {plan.frozen}.")
+    if np.min(plan.scales) < 1 and (plan.model == CUSTOM or plan.frozen or plan.minutes):
+        raise UsageError("`scales` cannot be used with a model of your own, with `frozen` stages or with `minutes`.")
     if plan.head == "linear" and not plan.weights:
         raise UsageError("`head` can be `linear` only with `weights`.")
     if plan.stage_decay != 1 and plan.optimizer != "scaled_adam":

@@ -59,6 +59,9 @@ class Settings(Hardware, _OpenPlan, Network):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.scales is not None:
+            for scale in self.scales if self.scales and isinstance(self.scales, tuple) else [self.scales]:
+                check_range("scales", scale, 0.1, 1)
         if self.image_size is not None:
             if len(self.size) != 2:
                 raise UsageError(f"`image_size` must be a side, or height,width. Received: {self.image_size}.")

@@ -23,6 +23,24 @@ def compiled(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[An
     return lambda batch: pure([weight.value for weight in model.weights], batch)
 
 
+def unoptimised(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A TensorFlow `function` without the passes over its graph: it starts sooner, and each call is a little slower."""
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    def call(*arguments: Any) -> Any:
+        usual = context.context().function_call_options  # This thread's; the public switch is the whole process's.
+        config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        context.context().function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+        try:
+            return function(*arguments)
+        finally:
+            context.context().function_call_options = usual
+
+    return call
+
+
 def in_batches(function: Callable[[Any], Any], batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
     """`function` of each batch. A short one is padded to `size`, so that one shape is compiled."""
     for batch in batches:

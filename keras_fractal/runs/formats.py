@@ -31,6 +31,7 @@ FORMAT_1 |= {
     "minutes": 0.0,
     "steps": 0,
     "patience": 0,
+    "scales": 1.0,
 }
 
 

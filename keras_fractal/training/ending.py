@@ -32,7 +32,7 @@ def score_held_out(trainer: Trainer) -> dict[str, Predictions]:
     predictions = {split.name: trainer.predict_validation() for split in splits[:-1]}
     if trainer.changes_precision:
         set_precision(trainer.model, "float32")
-    scorer = Scorer(trainer.model, trainer.devices.compile, trainer.devices.replicas)
+    scorer = Scorer(trainer.model, trainer.compile, trainer.devices.replicas)
     return predictions | {split.name: scorer.predict(split) for split in splits[-1:]}
 
 

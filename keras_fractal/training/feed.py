@@ -1,6 +1,7 @@
 """Loads what each call of the training step takes, ahead of it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 from keras_fractal.data.batches import Batches
 from keras_fractal.data.mixing import mix
 from keras_fractal.data.prefetch import THREADS, prefetch
+from keras_fractal.data.shrinking import shrink
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.objective import Batch, Objective
 from keras_fractal.training.supplied import Supplied
@@ -47,6 +49,13 @@ class Feed:
             yield range(step, step + count)
             step += count
 
+    def _scale(self, step: int) -> float:
+        """The step's entry of `scales`. They are counted from the end, so the last epoch always takes the last."""
+        plan, per_epoch = self.objective.plan, self.batches.per_epoch
+        scales = [1.0] if plan.minutes else keras.tree.flatten(plan.scales)
+        epochs = min(math.ceil(plan.steps / per_epoch) or plan.epochs, plan.epochs)
+        return scales[-1 - max(epochs - 1 - step // per_epoch, 0) * len(scales) // epochs]
+
     def _batch(self, step: int, replica: int, share: slice) -> Batch:
         plan, (images, labels), own_share = self.objective.plan, self.batches.at(step, share), 1.0
         rng = np.random.default_rng([plan.seed, 3, step, replica])
@@ -54,4 +63,6 @@ class Feed:
             images = self.own.apply_augment(images, rng)
         if plan.mixup or plan.cutmix:
             images, own_share = mix(images, plan.mixup, plan.cutmix, rng)
+        if (scale := self._scale(step)) < 1:
+            images = shrink(images, scale)
         return Batch(images, labels, *self.objective.chances(step, replica), np.float32(own_share))

@@ -54,6 +54,7 @@ class Objective:
         self.network, self.outputs, self.own_loss = model, Outputs.of(model), loss
         if plan.model != CUSTOM:
             self.network = keras.Model(model.inputs[0] if start is None else start, model.layers[-1].input)
+            self.network.input_spec = None  # It takes images of any size.
             self.outputs = Outputs("logits", self.outputs.units)
         self.handicaps = plan.balance * np.log(np.where(counts, counts / counts.max(), 1), dtype="float32")
         self.weights, self.statistics = model.trainable_weights, model.non_trainable_weights

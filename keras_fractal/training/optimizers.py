@@ -104,16 +104,11 @@ class Muon(keras.optimizers.Optimizer):
 
     Args:
         learning_rate: The rate of the kernels. Adam's rates are fixed shares of it.
-        dtype: The precision of the orthogonalisation.
     """
 
     MOMENTUM = 0.7
     NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
     ADAM_SHARE, GAMMA_SHARE = 1 / 6, 1 / 20
-
-    def __init__(self, learning_rate: Any, dtype: str = "float32", **kwargs: Any) -> None:
-        super().__init__(learning_rate, **kwargs)
-        self.matrix_dtype = dtype
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -145,17 +140,23 @@ class Muon(keras.optimizers.Optimizer):
         filters = kernel.shape[-1]
         momentum = self.MOMENTUM * momentum + gradient
         x = ops.reshape(gradient + self.MOMENTUM * momentum, (-1, filters))
-        x = ops.cast(x / (ops.sqrt(ops.sum(x * x)) + 1e-12), self.matrix_dtype)
-        a, b, c = self.NEWTON_SCHULZ
-        for _ in range(3):
-            gram = ops.einsum("ki,kj->ij", x, x)
-            x = ops.matmul(x, a * ops.eye(filters, dtype=self.matrix_dtype) + b * gram + c * ops.matmul(gram, gram))
         scale = filters**0.5 / (ops.sqrt(ops.sum(kernel * kernel)) + 1e-12)
-        return [kernel * scale - rate * ops.reshape(ops.cast(x, "float32"), kernel.shape), momentum]
+        return [kernel * scale - ops.reshape(ops.matmul(x, rate * self._orthogonaliser(x)), kernel.shape), momentum]
+
+    def _orthogonaliser(self, x: Tensor) -> Tensor:
+        """What three Newton-Schulz steps multiply `x` by. They work on its Gram matrix, which is far smaller."""
+        (a, b, c), identity = self.NEWTON_SCHULZ, ops.eye(x.shape[1], dtype="float32")
+        gram = ops.einsum("ki,kj->ij", x, x)
+        inverse_norm = 1 / (ops.sqrt(ops.sum(gram * identity)) + 1e-12)
+        gram, product = gram * inverse_norm * inverse_norm, identity * inverse_norm
+        for _ in range(3):
+            factor = a * identity + b * gram + c * ops.matmul(gram, gram)
+            gram, product = ops.matmul(ops.matmul(factor, gram), factor), ops.matmul(product, factor)
+        return product
 
 
-def make_optimizer(plan: Plan, model: keras.Model, dtype: str) -> keras.optimizers.Optimizer:
-    """The optimizer of a plan, for a run that computes in `dtype`. The loop sets its rate in each step."""
+def make_optimizer(plan: Plan, model: keras.Model) -> keras.optimizers.Optimizer:
+    """The optimizer of a plan. The loop sets its rate in each step."""
     rate = float(plan.learning_rate)
     if plan.optimizer == "scaled_adam":
         shares: dict[int, float] = {}
@@ -163,7 +164,7 @@ def make_optimizer(plan: Plan, model: keras.Model, dtype: str) -> keras.optimize
             shares |= {id(weight): plan.stage_decay**distance for layer in layers for weight in layer.weights}
         return ScaledAdam(rate, shares)
     if plan.optimizer == "muon":
-        return Muon(rate, "bfloat16" if dtype == "bfloat16" else "float32")
+        return Muon(rate)
     if plan.optimizer == "adam":
         return keras.optimizers.Adam(rate)
     sgd = FusedSGD if keras.backend.backend() == "tensorflow" else keras.optimizers.SGD

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,8 +14,10 @@ from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.errors import UsageError
 from keras_fractal.evaluation.predictions import Predictions, Scorer
+from keras_fractal.layers.kernels import on_tensorflow_cpu
 from keras_fractal.models.calibration import calibrate, measure, norms_of
-from keras_fractal.models.compiling import compiled
+from keras_fractal.models.columns import sampler_of
+from keras_fractal.models.compiling import compiled, unoptimised
 from keras_fractal.models.graph import holds_inference
 from keras_fractal.models.outputs import Outputs
 from keras_fractal.models.parts import layers_by_stage, stages_of
@@ -29,6 +31,8 @@ from keras_fractal.training.optimizers import Schedule, make_optimizer
 from keras_fractal.training.rates import Rates
 from keras_fractal.training.state import Progress, State
 from keras_fractal.training.supplied import Supplied
+
+SHORT_RUN = 150  # Steps.
 
 
 class Diverged(UsageError):
@@ -76,7 +80,7 @@ class Trainer:
         images = Batches(dataset, plan.batch_size, plan.seed, plan.augment, plan.shift, plan.min_area, plan.mirror)
         self.batches = images if self.own.augment else keep(model, plan, images, {} if shared is None else shared)
         self.entry = stages_of(model)[plan.frozen - 1].output if isinstance(self.batches, KeptBatches) else None
-        self.scorer = Scorer(model, devices.compile, devices.replicas, live=True, start=self.entry)
+        self.scorer = Scorer(model, self.compile, devices.replicas, live=True, start=self.entry)
         self._frozen = [layer for layers in layers_by_stage(model)[: plan.frozen] for layer in layers]
         for layer in self._frozen:
             layer.trainable = False
@@ -84,7 +88,7 @@ class Trainer:
             if self.own.optimizer:
                 self.optimizer = scaled = self.own.make_optimizer(plan.learning_rate)
             else:
-                self.optimizer = scaled = make_optimizer(plan, model, self.dtype)
+                self.optimizer = scaled = make_optimizer(plan, model)
             if self.dtype == "float16":
                 scaled = keras.optimizers.LossScaleOptimizer(self.optimizer)
             scaled.build(model.trainable_variables)
@@ -96,8 +100,8 @@ class Trainer:
         self.objective = Objective(model, plan, counts, self.entry, loss)
         self.feed = Feed(self.batches, self.objective, devices, self.own)
         self.rates = Rates(self.optimizer, self.state, self.own.schedule or self._planned_rate)
-        self.take_steps = devices.make_step(self.objective, scaled)
-        self._measure = compiled(model, lambda batch: measure(model, batch, self.entry))
+        self.take_steps = self._hurried(devices.make_step(self.objective, scaled))
+        self._measure = self._hurried(compiled(model, lambda batch: measure(model, batch, self.entry)))
 
     @property
     def steps(self) -> int:
@@ -109,6 +113,10 @@ class Trainer:
     def progress(self) -> Progress:
         """How far the training has come."""
         return self.state.progress
+
+    def compile(self, model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`Devices.compile`, for this run."""
+        return self._hurried(self.devices.compile(model, function))
 
     def begin(self, new: np.ndarray) -> None:
         """Readies the first weights of a run: fits the outputs that are `new`, and notes the score to beat."""
@@ -183,6 +191,11 @@ class Trainer:
         """Refuses to go on with weights that are not finite."""
         if not all(np.isfinite(weight.numpy()).all() for weight in self.model.weights):
             raise self._diverged()
+
+    def _hurried(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """In a short run, TensorFlow would take longer to optimise a FractalNet's graphs than that saves."""
+        is_short = self.steps <= SHORT_RUN and not self.plan.minutes and sampler_of(self.model)
+        return unoptimised(function) if is_short and on_tensorflow_cpu() and not self.devices.xla else function
 
     def _planned_rate(self, step: int) -> float:
         return Schedule(self.plan.schedule, self.plan.learning_rate, self.steps, self.plan.warmup_steps)(step)

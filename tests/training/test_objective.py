@@ -74,3 +74,27 @@ def test_float16_scales_the_loss_and_not_the_update(shapes):
     settings = {"C": 1, "optimizer": "sgd", "weight_decay": 0.01, "epochs": 1, "val_fraction": 0}
     half, exact = (fitted(shapes, precision=precision, **settings) for precision in ("float16", "float32"))
     np.testing.assert_allclose(half.model.get_weights()[0], exact.model.get_weights()[0], atol=0.02)
+
+
+def test_the_early_epochs_train_on_the_means_of_the_pixels(shapes):
+    settings = {"scales": (0.5, 0.75, 1), "epochs": 4, "augment": "none", "batch_size": 48}
+    trainer = make_trainer(shapes, **settings)
+    per_epoch = trainer.batches.per_epoch
+    fed = [trainer.feed.load(range(step, step + 1))[0].images[0] for step in range(0, trainer.steps, per_epoch)]
+    assert [images.shape[1:3] for images in fed] == [(6, 6), (9, 9), (12, 12), (12, 12)]
+    np.testing.assert_allclose(fed[0], trainer.batches.at(0)[0].reshape(48, 6, 2, 6, 2, 3).mean((2, 4)), atol=1e-3)
+    trainer.fit()
+    assert trainer.progress.history[-1]["loss"] < 0.9 * trainer.progress.history[0]["loss"]
+    cut_short = make_trainer(shapes, steps=per_epoch, **settings)
+    assert cut_short.feed.load(range(1))[0].images.shape[2:4] == (12, 12)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="TensorFlow's graphs")
+def test_a_short_run_is_the_same_without_the_passes_over_its_graphs(shapes, monkeypatch):
+    settings = {"epochs": 1, "dropout": 0.2, "optimizer": "sgd"}
+    hurried = fitted(shapes, **settings)
+    monkeypatch.setattr("keras_fractal.training.trainer.SHORT_RUN", 0)
+    optimised = fitted(shapes, **settings)
+    assert type(hurried.take_steps) is not type(optimised.take_steps)
+    for one, other in zip(hurried.model.get_weights(), optimised.model.get_weights(), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)

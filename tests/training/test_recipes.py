@@ -88,6 +88,11 @@ def test_muon_takes_an_orthogonal_step_and_leaves_a_dead_kernel_alone():
     np.testing.assert_allclose(np.linalg.svd(step, compute_uv=False), 1, atol=0.35)
     assert np.vdot(step, gradient) > 0
     np.testing.assert_array_equal(dead.numpy(), start * 3)
+    x, (a, b, c) = (gradient * [1, 2, 4, 8]).reshape(-1, 4), Muon.NEWTON_SCHULZ
+    x /= np.linalg.norm(x)
+    for _ in range(3):
+        x = a * x + b * x @ x.T @ x + c * x @ x.T @ x @ x.T @ x
+    np.testing.assert_allclose(step, x, atol=1e-4)
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
