@@ -66,7 +66,7 @@ def describe(kind: type) -> str:
 
 
 def parse(kind: type[Flags], arguments: list[str]) -> Flags:
-    """Makes a `kind` from arguments. Those that are not flags go to its field `paths`, if it has one."""
+    """Makes a `kind` from arguments. Those that are not flags go to its field `inputs`, if it has one."""
     values = define(kind)
     try:
         rest = values(["", *_prepare(kind, values, arguments)])[1:]
@@ -80,9 +80,9 @@ def parse(kind: type[Flags], arguments: list[str]) -> Flags:
     given = {name: value for name, value in values.flag_values_dict().items() if value is not None}
     if isinstance(given.get("data"), list) and len(given["data"]) == 1:
         given["data"] = given["data"][0]
-    if rest and not hasattr(kind, "paths"):
+    if rest and not hasattr(kind, "inputs"):
         raise UsageError(f"Unexpected argument {rest[0]!r}. Write a flag as --name=value, with no spaces in a list.")
-    return kind(**given, **({"paths": rest} if rest else {}))
+    return kind(**given, **({"inputs": rest} if rest else {}))
 
 
 def _prepare(kind: Any, values: flags.FlagValues, arguments: list[str]) -> list[str]:

@@ -22,6 +22,7 @@ def main() -> NoReturn:
     on_jax = os.environ.get("KERAS_BACKEND") == "jax" and "".join(sys.argv[1:2]) in ON_JAX
     os.environ["KERAS_BACKEND"] = "jax" if on_jax else "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or a small server would take a whole card.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")

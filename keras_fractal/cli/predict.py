@@ -29,7 +29,7 @@ class Flags(Checked):
     json: bool = setting("Print JSON Lines.", False)
     output: str | None = setting("Also write the answers to this CSV.")
     sort_into: str | None = setting("Also copy each file into this folder, under its class or under `unsure`.")
-    paths: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
 
 
 def is_light(flags: Flags) -> bool:
@@ -40,7 +40,7 @@ def is_light(flags: Flags) -> bool:
 
 
 def run(flags: Flags) -> int:
-    if sum(map(bool, (flags.run_dir, flags.saved_model, flags.weights))) != 1 or not flags.paths:
+    if sum(map(bool, (flags.run_dir, flags.saved_model, flags.weights))) != 1 or not flags.inputs:
         raise UsageError("Pass one of --run_dir, --saved_model and --weights, and then image files or folders.")
     if flags.model and not flags.weights:
         raise UsageError("--model goes with --weights. A run or a SavedModel has its own network.")
@@ -63,7 +63,7 @@ def run(flags: Flags) -> int:
     else:
         classifier = Classifier.of_run(str(flags.run_dir), flags.signature)
     sorter = Sorter(Path(flags.sort_into).expanduser(), classifier.class_names) if flags.sort_into else None
-    files, _ = list_inputs(flags.paths, classifier.view.shape[2])
+    files, _ = list_inputs(flags.inputs, classifier.view.shape[2])
     rows = []
     # On a terminal, the answers themselves show the progress.
     for result in progress(classifier.classify(files, flags.top_k), "Classifying", len(files), sys.stdout.isatty()):

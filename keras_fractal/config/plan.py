@@ -12,6 +12,8 @@ Numbers = float | tuple[Any, ...]
 Values = dict[str, Any]
 """Settings by the names of their flags. One that is open is absent."""
 
+DISTILL = 0.5
+
 _decided = functools.partial(setting, default=dataclasses.MISSING)
 
 
@@ -80,10 +82,21 @@ class Plan(Checked):
     learning_rate: float = _decided("The peak learning rate.", range=(0.0,))
     stage_decay: float = _decided("For scaled_adam: each stage's rate as a share of the next's.", range=(0.0, 1))
     schedule: str = _decided(
-        "How the rate falls.", choices=("linear", "cosine", "constant", "halving", "quarters", "thirds")
+        "How the rate falls.", choices=("linear", "cosine", "constant", "halving", "quarters", "thirds", "late")
     )
     warmup_steps: int = _decided("Steps before the peak rate.", range=(0,))
     weight_decay: float = _decided("L2 decay, added to the gradient.", range=(0.0, 1))
+    decayed: str = _decided("The weights that decay reaches.", choices=("all", "kernels"))
+    bias_rate: float = _decided("For sgd: the rate of the biases, as a multiple of the others'.", range=(0.0, 100))
+    paths: str = _decided(
+        "What a FractalNet's step trains: one `sampled` sub-network, or a local one and every column, `tied`.",
+        choices=("sampled", "tied"),
+    )
+    distill: float = _decided(
+        f"The share of a tied column's target that is the local sub-network's answer. Alone, it means {DISTILL}.",
+        range=(0.0, 1),
+        bare=DISTILL,
+    )
     label_smoothing: float = _decided("Share of each label that is spread over all classes.", range=(0.0, 0.9))
     balance: float = _decided("How far rare classes are favoured: 0 not at all, 1 to equal recall.", range=(0.0, 1))
     keep: str = _decided(

@@ -26,7 +26,7 @@ CHARACTER_SETS = ("svhn_cropped", "mnist", "emnist", "kmnist", "omniglot")
 LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3, "scaled_adam": 1e-3}
 # What a recipe does unless it says otherwise.
 PLAIN: Values = {"head": "zeros", "frozen": 0, "stage_decay": 1.0, "balance": 0.0, "keep": "last", "patience": 0}
-PLAIN |= {"scales": 1.0}
+PLAIN |= {"scales": 1.0, "decayed": "all", "bias_rate": 1.0, "paths": "sampled", "distill": 0.0}
 
 
 def resolve(values: Values, source: Source) -> Plan:
@@ -44,6 +44,8 @@ def resolve(values: Values, source: Source) -> Plan:
         raise UsageError("`steps` shortens a run, so it needs `epochs` too.")
     if values["model"] == "fractal" and not values["weights"]:
         values = _size_network(values)
+    if values.get("distill"):
+        values = _fill(values, paths="tied")
     recipe = _paper if values["recipe"] == "paper" else _fast
     plan = make_plan(PLAIN | recipe(values, max(len(source.training), 2)))
     _check(plan)
@@ -60,6 +62,10 @@ def _check(plan: Plan) -> None:
         raise UsageError("`scales` cannot be used with a model of your own, with `frozen` stages or with `minutes`.")
     if plan.head == "linear" and not plan.weights:
         raise UsageError("`head` can be `linear` only with `weights`.")
+    if plan.distill and plan.paths != "tied":
+        raise UsageError("`distill` needs `paths` to be `tied`.")
+    if plan.bias_rate != 1 and plan.optimizer != "sgd":
+        raise UsageError("`bias_rate` needs the optimizer `sgd`.")
     if plan.stage_decay != 1 and plan.optimizer != "scaled_adam":
         raise UsageError("`stage_decay` needs the optimizer `scaled_adam`.")
 
@@ -165,14 +171,30 @@ def _paper(values: Values, count: int) -> Values:
     values = _fill(values, optimizer="sgd", label_smoothing=0.0)
     if values["optimizer"] != "sgd":
         values = _fill(values, learning_rate=LEARNING_RATES.get(values["optimizer"]))
-    if network.imagenet:
+    if isinstance(network, Fractal):
+        values = _authors_files(values, network)
+    elif network.imagenet:
         values = _fill(values, epochs=90, batch_size=256, schedule="thirds")
-    elif isinstance(network, Fractal):
-        # A folder's name is an absolute path, so only the tensorflow-datasets set starts like this.
-        epochs = 20 if str(values["data"]).startswith("svhn_cropped") else 400
-        values = _fill(values, epochs=epochs, batch_size=100, learning_rate=0.02, schedule="halving", weight_decay=0.0)
     else:
         # The paper counts 64,000 steps of 128 images.
         epochs, warmup = round(64_000 / math.ceil(count / 128)), 400 if network.depth >= 110 else 0
         values = _fill(values, epochs=epochs, batch_size=128, schedule="quarters", warmup_steps=warmup)
     return _fill(values, learning_rate=0.1, warmup_steps=0, weight_decay=1e-4)
+
+
+def _authors_files(values: Values, network: Fractal) -> Values:
+    """The FractalNet paper's training, with what its authors' Caffe files add to it."""
+    if network.imagenet:
+        values = _fill(values, epochs=70, batch_size=32, learning_rate=0.001, schedule="late")
+    # A folder's name is an absolute path, so only the tensorflow-datasets set starts like this.
+    epochs = 20 if str(values["data"]).startswith("svhn_cropped") else 400
+    values = _fill(values, epochs=epochs, batch_size=100, learning_rate=0.02, schedule="halving")
+    if not values["weights"] and not network.unit:
+        values = _fill(values, affine=False, initializer="caffe")
+    return _fill(
+        values,
+        paths="tied" if network.C > 1 and "global_drop" not in values else "sampled",
+        weight_decay=5e-4,  # The files mark the kernels for decay, and give no amount. This is Caffe's usual one.
+        decayed="kernels",
+        bias_rate=2.0 if values["optimizer"] == "sgd" else 1.0,
+    )

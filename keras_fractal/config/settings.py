@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from keras_fractal.config.plan import Numbers, Plan, Values
+from keras_fractal.config.plan import DISTILL, Numbers, Plan, Values
 from keras_fractal.errors import UsageError, check_range
 from keras_fractal.fields import Checked, left_open, setting
 
@@ -23,7 +23,8 @@ class Network(Checked):
     pool: str | None = setting("FractalNet: `before_join` or `after_join`.")
     last_pool: bool | None = setting("FractalNet: whether the last block pools too.")
     stem: str | None = setting("FractalNet: layers before the first block; `none`, `conv`, `pool` or `imagenet`.")
-    initializer: str | None = setting("FractalNet: `glorot` or `dirac`.")
+    initializer: str | None = setting("FractalNet: `glorot`, `caffe` or `dirac`.")
+    affine: bool | None = setting("FractalNet: whether batch norm scales and shifts. If not, convolutions have biases.")
     unit: str | None = setting("FractalNet: `residual` makes each unit a ResNet's.")
     depth: int | None = setting("ResNet: layers.")
     version: float | None = setting("ResNet: 1, 1.5 or 2.")
@@ -58,6 +59,8 @@ class Settings(Hardware, _OpenPlan, Network):
     """The fields of `Network`, `Plan` and `Hardware`, each of them optional."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.distill, bool):
+            object.__setattr__(self, "distill", DISTILL * self.distill)
         super().__post_init__()
         if self.scales is not None:
             for scale in self.scales if self.scales and isinstance(self.scales, tuple) else [self.scales]:

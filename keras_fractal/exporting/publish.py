@@ -134,7 +134,8 @@ def publish(
             manifest = _write_files(model, staging, manifest, evidence)
         if manifest.precision == "int8" and evidence and outcomes:
             score_int8(staging, evidence, outcomes, tolerance)
-        check(model, staging, manifest, pattern if samples is None else samples)
+        with tf.device("CPU"):  # A GPU rounds float32 to TF32, by more than the check allows.
+            check(model, staging, manifest, pattern if samples is None else samples)
         while True:
             target = base / str(max(versions(base), default=0) + 1)
             try:

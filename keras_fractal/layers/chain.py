@@ -52,7 +52,8 @@ def infer_layers(layers: Layers, x: Tensor) -> Tensor:
     """
     for layer, norm in with_norms(layers):
         if norm and "call" not in vars(norm) and _pixels(x) >= math.prod(layer.kernel.shape[:3]):
-            x, kernel, factor, shift = (ops.cast(v, layer.compute_dtype) for v in (x, layer.kernel, *norm.affine()))
+            values = x, layer.kernel, *norm.affine(layer.bias)
+            x, kernel, factor, shift = (ops.cast(value, layer.compute_dtype) for value in values)
             x = layer.convolution_op(x, kernel * factor) + shift
         else:
             x = run_layers([layer, norm] if norm else [layer], x)
@@ -83,15 +84,17 @@ def check_channels_last() -> None:
         raise UsageError('These networks take channels last. Call keras.config.set_image_data_format("channels_last").')
 
 
-def convolution(width: int, size: int, initializer: Any, stride: int = 1, **kwargs: Any) -> list[keras.layers.Layer]:
-    """A convolution without bias, padded equally on both sides as in Caffe and PyTorch."""
+def convolution(
+    width: int, size: int, initializer: Any, stride: int = 1, bias: bool = False, **kwargs: Any
+) -> list[keras.layers.Layer]:
+    """A convolution that is padded equally on both sides as in Caffe and PyTorch."""
     check_channels_last()
     # With a stride, "same" pads one side only, which shifts the map by a pixel.
     pad = [keras.layers.ZeroPadding2D(size // 2, **kwargs)] if stride > 1 and size > 1 else []
     padding = "same" if stride == 1 else "valid"
     return [
         *pad,
-        Conv(width, size, stride, padding, use_bias=False, kernel_initializer=initializer, **kwargs),
+        Conv(width, size, stride, padding, use_bias=bias, kernel_initializer=initializer, **kwargs),
     ]
 
 

@@ -107,9 +107,12 @@ class DropPath(keras.layers.Layer):
         live = self.units if column is None else self.units & (np.arange(self.C) == column - 1)
         return ops.convert_to_tensor(live), ops.convert_to_tensor([column is None, column is not None])
 
-    def sample(self, draws: list[Tensor]) -> Path:
-        """The sub-network that the numbers from `draw(self.units, ...)` stand for."""
-        kept, is_global = sample_joins(self.units, self.local_drop, self.global_drop, draws)
+    def sample(self, draws: list[Tensor], tied: bool = False) -> Path:
+        """The sub-network that the numbers from `draw(self.units, ...)` stand for.
+
+        In a `tied` step it is always a local one, since the columns have passes of their own.
+        """
+        kept, is_global = sample_joins(self.units, self.local_drop, 0.0 if tied else self.global_drop, draws)
         # A row is needed when kept units lead from it to the last row. Each squaring doubles the
         # length of the paths that `reach` knows.
         reach = ops.einsum("brc,rcq->brq", ops.cast(kept, "float32"), self.reads) + ops.eye(
@@ -118,7 +121,8 @@ class DropPath(keras.layers.Layer):
         for _ in range(self.C - 1):
             reach = ops.minimum(ops.matmul(reach, reach), 1.0)
         live = ops.logical_and(kept, reach[:, -1, :, None] > 0)
-        return live, ops.logical_or(ops.stack([ops.logical_not(is_global), is_global]), self.global_drop in (0, 1))
+        one_kind = not tied and self.global_drop in (0, 1)
+        return live, ops.logical_or(ops.stack([ops.logical_not(is_global), is_global]), one_kind)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> tuple[keras.KerasTensor, keras.KerasTensor]:
         return keras.KerasTensor(self.units.shape, "bool"), keras.KerasTensor((2,), "bool")

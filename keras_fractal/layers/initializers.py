@@ -14,10 +14,22 @@ from keras_fractal.layers.kernels import Tensor
 class Glorot(keras.initializers.GlorotUniform):
     """The FractalNet paper's start."""
 
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        """That of each weight."""
+        return 2 / (fan_in + fan_out)
+
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
-        limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+        limit = math.sqrt(3 * self.variance(*(math.prod(shape[:-2]) * channels for channels in shape[-2:])))
         draws = np.random.default_rng(self.seed).random(shape, "float32")
         return ops.convert_to_tensor((2 * draws - 1) * limit, dtype)
+
+
+@keras.saving.register_keras_serializable("keras_fractal")
+class Caffe(Glorot):
+    """What Caffe calls "xavier", and the FractalNet's authors used: a variance of 1 / fan-in."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 1 / fan_in
 
 
 @keras.saving.register_keras_serializable("keras_fractal")

@@ -52,8 +52,11 @@ def keep_mask(x: Tensor, rate: float, seed: keras.random.SeedGenerator) -> Tenso
 
 
 def either(condition: Tensor, run: Callable[[], list[Tensor]], skip: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """`ops.cond`. JAX computes both sides and selects, since its convolutions are slower inside a condition."""
-    if keras.backend.backend() == "jax":
+    """`ops.cond`, or where that is slower, both sides and a selection.
+
+    A GPU under XLA waits for the host at each condition, and JAX's convolutions are slow inside one.
+    """
+    if keras.backend.backend() == "jax" or (_under_xla() and not on_tensorflow_cpu()):
         return [ops.where(condition, a, b) for a, b in zip(run(), skip(), strict=True)]
     return ops.cond(condition, run, skip)
 
@@ -67,13 +70,17 @@ def on_tensorflow_cpu() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
-def _takes_tensorflow_kernels() -> bool:
-    """Whether each operation runs on the CPU by itself. XLA has kernels of its own, and needs every shape."""
-    if not on_tensorflow_cpu():
+def _under_xla() -> bool:
+    if keras.backend.backend() != "tensorflow":
         return False
     import tensorflow as tf
 
-    return tf.__internal__.get_enclosing_xla_context() is None
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _takes_tensorflow_kernels() -> bool:
+    """Whether each operation runs on the CPU by itself. XLA has kernels of its own, and needs every shape."""
+    return on_tensorflow_cpu() and not _under_xla()
 
 
 def suits_winograd(x: Tensor, kernel: Tensor) -> bool:

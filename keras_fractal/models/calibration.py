@@ -74,7 +74,7 @@ def _measuring(model: keras.Model) -> Iterator[list[tuple[keras.Variable, Tensor
 
     def call(norm: Any, x: Tensor, **unused: Any) -> Tensor:
         if isinstance(norm, BatchNorm):
-            y, mean, variance = normalize_batch(x, norm.gamma.value, norm.beta.value, norm.epsilon)
+            y, mean, variance = normalize_batch(x, *norm.learnt(), norm.epsilon)
         else:
             exact = ops.cast(x, "float32")
             mean, variance = ops.moments(exact, [axis for axis in range(x.ndim) if axis != norm.axis % x.ndim])

@@ -146,6 +146,7 @@ def copying(model: keras.Model, column: int | None = None) -> Run:
             original = layer.operation if isinstance(layer, Bound) else layer
             if isinstance(layer, BatchNorm):
                 options = {"momentum": layer.momentum, "epsilon": layer.epsilon, "dtype": layer.dtype_policy}
+                options |= {"center": layer.learns, "scale": layer.learns}
                 twin = keras.layers.BatchNormalization(name=name_for(layer), trainable=layer.trainable, **options)
             else:
                 twin = stock_twin(original, name=name_for(original))

@@ -54,7 +54,7 @@ def fold(
     def run(layers: Layers, x: keras.KerasTensor) -> keras.KerasTensor:
         for layer, norm in with_norms(_pool_last(layers)):
             if norm:
-                factor, shift = map(np.asarray, norm.affine(read))
+                factor, shift = map(np.asarray, norm.affine(layer.bias, read))
                 twin = stock_twin(layer, use_bias=True, dtype=dtype)
                 if (
                     large_batches
@@ -66,7 +66,7 @@ def fold(
                 x = twin(x)
                 twin.set_weights([read(layer.kernel) * factor, shift])
             elif isinstance(layer, BatchNorm):
-                factor, shift = map(np.asarray, layer.affine(read))
+                factor, shift = map(np.asarray, layer.affine(read=read))
                 x = stock.Rescaling(factor.tolist(), shift.tolist(), dtype=dtype)(x)
             elif isinstance(layer, (Chain, ResidualUnit)):
                 x = layer.connect(x, run)

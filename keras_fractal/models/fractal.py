@@ -9,7 +9,18 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Branch, Chain, Dirac, DropPath, FractalJoin, Glorot, Halve, ResidualUnit
+from keras_fractal.layers import (
+    BatchNorm,
+    Branch,
+    Caffe,
+    Chain,
+    Dirac,
+    DropPath,
+    FractalJoin,
+    Glorot,
+    Halve,
+    ResidualUnit,
+)
 from keras_fractal.layers.chain import convolution
 from keras_fractal.layers.drop_path import Rates, check_rates, span
 from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
@@ -17,7 +28,7 @@ from keras_fractal.models.parts import STEMS, Ends, add_stem, seeds, spread
 MAX_COLUMNS = 7
 MAX_BLOCKS = 10
 MAX_DROPOUT = 0.99
-INITIALIZERS = {"glorot": Glorot, "dirac": Dirac}
+INITIALIZERS = {"glorot": Glorot, "caffe": Caffe, "dirac": Dirac}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +50,10 @@ class Fractal:
         stem: Layers before the first block: none, "conv" (a unit), "pool" (a unit that halves the
             map) or "imagenet" (ResNet's first layer). It is as wide as the first block, or
             half as wide for "imagenet".
-        initializer: "glorot" as in the paper, or "dirac", with which each unit starts near the identity.
+        initializer: "glorot" as in the paper; "caffe" as in its authors' files; or "dirac", with which each unit
+            starts near the identity.
+        affine: Whether a unit's batch norm scales and shifts. If not, as in the authors' files, its
+            convolution has a bias.
         unit: "residual" for a `ResidualUnit`, or a function from a width to a new layer that keeps the
             map's size, to use in place of convolution, batch norm and ReLU. Dropout then follows that layer.
         seed: Seed of the initial weights, drop-path and dropout.
@@ -56,6 +70,7 @@ class Fractal:
     last_pool: bool = True
     stem: str | None = None
     initializer: str = "glorot"
+    affine: bool = True
     unit: Callable[[int], keras.layers.Layer] | str | None = None
     seed: int | None = None
 
@@ -106,13 +121,17 @@ class Fractal:
         widths, dropout = self.block_widths(), self.block_dropout()
         seed = seeds(self.seed)
         stem_width = math.ceil(max(widths[0]) / (2 if self.imagenet else 1))
-        x = add_stem(x, self.stem, stem_width, Glorot(next(seed)))
+        x = add_stem(x, self.stem, stem_width, self._at_random(next(seed)))
         path = None
         if self.C > 1:
             path = DropPath(self.B, self.C, self.local_drop, self.global_drop, next(seed), name="drop_path")(images)
         for block in range(self.B):
             x = self._block(x, block, widths[block], dropout[block], path, seed)
-        return ends.finish(images, x, self.imagenet, next(seed))
+        return ends.finish(images, x, self.imagenet, self._at_random(next(seed)))
+
+    def _at_random(self, seed: int | None) -> Glorot:
+        """The start of the layers outside the units, which pass no input through."""
+        return (Caffe if self.initializer == "caffe" else Glorot)(seed)
 
     def _block(self, x: Any, block: int, widths: list[int], dropout: float, path: Any, seed: Iterator[Any]) -> Any:
         C, rows = self.C, span(1, self.C)
@@ -137,7 +156,7 @@ class Fractal:
             halves = pools and row == rows and self.pool == "before_join"
             steps = self._unit(width, dropout if self.dropout_at == "unit" else 0, halves, seed)
             if width != joined:
-                steps += convolution(joined, 1, Glorot(next(seed)))
+                steps += convolution(joined, 1, self._at_random(next(seed)))
             name = f"block{block + 1}_column{column}_row{row}"
             if path is None:
                 return Chain(steps, name=name)(x)
@@ -156,9 +175,9 @@ class Fractal:
         if self.unit:
             own = self.unit(width) if callable(self.unit) else ResidualUnit(width, seed=next(seed))
             return [own, *([keras.layers.Dropout(dropout, seed=next(seed))] if dropout else []), *pool]
-        conv = convolution(width, 3, INITIALIZERS[self.initializer](next(seed)))
+        conv = convolution(width, 3, INITIALIZERS[self.initializer](next(seed)), bias=not self.affine)
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
-        return [*conv, BatchNorm(dropout, seed=next(seed)), *pool, keras.layers.ReLU()]
+        return [*conv, BatchNorm(dropout, seed=next(seed), learns=self.affine), *pool, keras.layers.ReLU()]
 
     def _check_blocks(self, size: Sequence[int | None]) -> None:
         most, why = MAX_BLOCKS, ""

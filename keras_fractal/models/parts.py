@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import BatchNorm, Chain, Glorot
+from keras_fractal.layers import BatchNorm, Chain
 from keras_fractal.layers.chain import check_channels_last, convolution
 from keras_fractal.models.graph import operations_of
 
@@ -110,7 +110,7 @@ class Ends:
         )
         return images, normalize(images)
 
-    def finish(self, images: keras.KerasTensor, x: keras.KerasTensor, imagenet: bool, seed: int | None) -> keras.Model:
+    def finish(self, images: keras.KerasTensor, x: keras.KerasTensor, imagenet: bool, initializer: Any) -> keras.Model:
         """Adds the pooling and the classifier to the features `x`."""
         if self.include_top or self.pooling == "avg":
             x = keras.layers.GlobalAveragePooling2D(name="pool")(x)
@@ -118,6 +118,6 @@ class Ends:
             x = keras.layers.GlobalMaxPooling2D(name="pool")(x)
         if self.include_top:
             classes = self.classes or (1000 if imagenet else 10)
-            x = keras.layers.Dense(classes, kernel_initializer=Glorot(seed), name="logits")(x)
+            x = keras.layers.Dense(classes, kernel_initializer=initializer, name="logits")(x)
             x = keras.layers.Activation(self.classifier_activation, dtype="float32", name="predictions")(x)
         return keras.Model(images, x, name=self.name)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_fractal.errors import UsageError, check_choice, check_range
-from keras_fractal.layers import Chain, He, ResidualUnit
+from keras_fractal.layers import Chain, Glorot, He, ResidualUnit
 from keras_fractal.layers.residual import PLACEMENTS, VERSIONS, activation
 from keras_fractal.models.parts import Ends, add_stem, seeds, spread
 
@@ -132,7 +132,7 @@ class ResNet:
             x = keras.layers.Identity(name=f"stage{stage}")(x)
         if last := PLACEMENTS[self.placement or VERSIONS[self.version]][0]:
             x = Chain(activation(last), name="last_activation")(x)
-        return ends.finish(images, x, imagenet, next(seed))
+        return ends.finish(images, x, imagenet, Glorot(next(seed)))
 
 
 class Plain(ResNet):

@@ -31,8 +31,8 @@ FORMAT_1 |= {
     "minutes": 0.0,
     "steps": 0,
     "patience": 0,
-    "scales": 1.0,
 }
+FORMAT_1 |= {"scales": 1.0, "decayed": "all", "bias_rate": 1.0, "paths": "sampled", "distill": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)

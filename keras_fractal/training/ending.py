@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_fractal.errors import UsageError
 from keras_fractal.evaluation import doubts
 from keras_fractal.evaluation.predictions import Predictions, Scorer
 from keras_fractal.evaluation.scores import accuracies
@@ -61,9 +62,12 @@ def close_run(
         metrics = assess(run, dataset.held_out[name], predictions[name], 0.005, folder.report)
         metrics.get("anytime", {}).pop("curve", None)
     metrics |= _of_training(trainer, predictions.get("validation")) | {"run_dir": str(folder.path)}
-    if export_dir:
-        metrics["saved_model"] = str(run.export(export_dir))
     write_json(folder.metrics, metrics)
+    if export_dir:
+        try:
+            write_json(folder.metrics, metrics | {"saved_model": str(run.export(export_dir))})
+        except UsageError as error:
+            raise UsageError(f"{error}\nThe model and its scores are safe in {folder.path}.") from error
     return folder.metrics.read_bytes()
 
 

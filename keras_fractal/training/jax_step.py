@@ -36,6 +36,6 @@ class JaxStep:
         loss, backward, (logits, statistics) = jax.vjp(
             lambda weights: self.objective(weights, statistics, batch), weights, has_aux=True
         )
-        gradients = self.objective.decay(backward(scale)[0], weights, scale)
+        gradients = self.objective.adjust(backward(scale)[0], weights, scale)
         weights, slots = self.optimizer.stateless_apply(slots, gradients, weights)
         return [weights, statistics, slots], (loss, logits, batch.labels)

@@ -10,10 +10,13 @@ from keras import ops
 
 from keras_fractal.config.network import CUSTOM
 from keras_fractal.config.plan import Plan
+from keras_fractal.errors import UsageError
+from keras_fractal.layers.chain import Layers
 from keras_fractal.layers.drop_path import Path, draw
 from keras_fractal.layers.kernels import Tensor
 from keras_fractal.layers.weights import seed_states
-from keras_fractal.models.columns import sampler_of
+from keras_fractal.models.columns import column_numbers, replay, sampler_of, statistics_of
+from keras_fractal.models.graph import holds_inference
 from keras_fractal.models.outputs import Outputs
 
 # No layer draws more often than this in one step.
@@ -43,6 +46,7 @@ class Objective:
     Attributes:
         handicaps: What training adds to each class's logit. A rare class must then win by a wider margin
             (Menon et al., arXiv 2007.07314).
+        tied: The columns that each step trains beside its sampled sub-network.
         weights: The variables that the optimizer moves.
         statistics: The other weights, which the forward pass updates.
     """
@@ -51,6 +55,9 @@ class Objective:
         self, model: keras.Model, plan: Plan, counts: np.ndarray, start: Tensor = None, loss: Callable | None = None
     ) -> None:
         self.plan, self.sampler = plan, sampler_of(model)
+        self.tied = column_numbers(model) if plan.paths == "tied" else []
+        if plan.paths == "tied" and (not self.sampler or not self.sampler.trainable or holds_inference(model)):
+            raise UsageError("`paths` can be `tied` only for a FractalNet of several columns that is not frozen.")
         self.network, self.outputs, self.own_loss = model, Outputs.of(model), loss
         if plan.model != CUSTOM:
             self.network = keras.Model(model.inputs[0] if start is None else start, model.layers[-1].input)
@@ -77,20 +84,51 @@ class Objective:
         """This replica's share of the mean loss; and its logits and the new statistics."""
         variables = [*self.weights, *self.statistics, *self._generators]
         values = [*weights, *statistics, *(batch.seeds[i] for i in range(len(self._generators)))]
-        path = self.sampler.sample(batch.draws) if self.sampler and self.plan.draws == "numpy" else None
+        path = (
+            self.sampler.sample(batch.draws, bool(self.tied)) if self.sampler and self.plan.draws == "numpy" else None
+        )
         with keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True) as scope:
             outputs = self.forward(batch.images, path)
             penalties = [ops.sum(ops.cast(penalty, "float32")) for penalty in self.network.losses]
-        loss = self._mean_loss(batch.labels, outputs)
-        if self.plan.mixup or self.plan.cutmix:
-            loss = batch.share * loss + (1 - batch.share) * self._mean_loss(ops.flip(batch.labels, 0), outputs)
-        loss = sum(penalties, loss) * (batch.labels.shape[0] / self.plan.batch_size)
-        return loss, (self.outputs.logits(outputs), [scope.get_current_value(v) for v in self.statistics])
+        state = {id(variable): scope.get_current_value(variable) for variable in variables}
+        loss, logits = sum(penalties, self._batch_loss(batch, outputs)), self.outputs.logits(outputs)
+        for column in self.tied:
+            alone = self._column_alone(column, batch.images, variables, state)
+            loss += self._column_loss(batch, alone, logits) / len(self.tied)
+        return loss * (batch.labels.shape[0] / self.plan.batch_size), (logits, [state[id(v)] for v in self.statistics])
 
     def forward(self, images: Tensor, path: Path | None) -> Tensor:
         """The training pass through a sub-network from the sampler, or else through one that the model draws."""
         with self.sampler.choosing(path) if self.sampler and path else contextlib.nullcontext():
             return self.network(ops.cast(images, "float32"), training=True)
+
+    def _column_alone(self, column: int, images: Tensor, variables: list[Any], state: dict[int, Tensor]) -> Tensor:
+        """A column's training pass. In `state`, it moves on the column's own statistics and the random generators."""
+        source = statistics_of(self.network, column)
+
+        def run(layers: Layers, x: Tensor) -> Tensor:
+            for layer in layers:
+                x = layer(x, training=layer.trainable)
+            return x
+
+        with keras.StatelessScope([(variable, state[id(source(variable))]) for variable in variables]) as scope:
+            outputs = replay(self.network, ops.cast(images, "float32"), run, column)
+        for variable in [*self._generators, *(v for v in self.statistics if source(v) is not v)]:
+            state[id(source(variable))] = scope.get_current_value(variable)
+        return outputs
+
+    def _column_loss(self, batch: Batch, outputs: Tensor, teacher: Tensor) -> Tensor:
+        loss, share = self._batch_loss(batch, outputs), self.plan.distill
+        if not share:
+            return loss
+        targets = ops.softmax(ops.stop_gradient(teacher) + self.handicaps)
+        return (1 - share) * loss + share * self._cross_entropy(targets, self.outputs.logits(outputs))
+
+    def _batch_loss(self, batch: Batch, outputs: Tensor) -> Tensor:
+        loss = self._mean_loss(batch.labels, outputs)
+        if self.plan.mixup or self.plan.cutmix:
+            return batch.share * loss + (1 - batch.share) * self._mean_loss(ops.flip(batch.labels, 0), outputs)
+        return loss
 
     def _mean_loss(self, labels: Tensor, outputs: Tensor) -> Tensor:
         logits = self.outputs.logits(outputs)
@@ -99,17 +137,20 @@ class Objective:
         targets = ops.one_hot(labels, logits.shape[-1], dtype="float32")
         # Smoothed evenly, the many labels of a common class would all speak for the rare ones.
         targets = targets * (1 - self.plan.label_smoothing) + self.plan.label_smoothing * ops.softmax(self.handicaps)
+        return self._cross_entropy(targets, logits)
+
+    def _cross_entropy(self, targets: Tensor, logits: Tensor) -> Tensor:
         return -ops.mean(ops.sum(targets * ops.log_softmax(logits + self.handicaps), 1))
 
-    def decay(self, gradients: Sequence[Tensor], weights: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
-        """Adds `scale` times the gradient of the L2 term, which the reported loss leaves out."""
-        if not self.plan.weight_decay:
-            return list(gradients)
-        decayed = []
-        for gradient, weight in zip(gradients, weights, strict=True):
-            rate = scale * self.plan.weight_decay
-            if self.plan.optimizer != "sgd":
-                # Muon and Adam normalise, and would blow a dead branch's decay up to a full step.
-                rate *= ops.cast(ops.any(gradient != 0), "float32")
-            decayed.append(gradient + rate * weight)
-        return decayed
+    def adjust(self, gradients: Sequence[Tensor], weights: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+        """Adds `scale` times the gradient of the L2 term, which the reported loss leaves out, and the biases' rate."""
+        plan, adjusted = self.plan, []
+        for gradient, weight, variable in zip(gradients, weights, self.weights, strict=True):
+            if plan.weight_decay and (plan.decayed == "all" or variable.ndim > 1):
+                rate = scale * plan.weight_decay
+                if plan.optimizer != "sgd":
+                    # Muon and Adam normalise, and would blow a dead branch's decay up to a full step.
+                    rate *= ops.cast(ops.any(gradient != 0), "float32")
+                gradient = gradient + rate * weight
+            adjusted.append(gradient * plan.bias_rate if plan.bias_rate != 1 and variable.name == "bias" else gradient)
+        return adjusted

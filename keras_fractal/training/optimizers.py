@@ -9,11 +9,12 @@ import keras
 from keras import ops
 
 from keras_fractal.config.plan import Plan
-from keras_fractal.layers.kernels import Tensor
+from keras_fractal.layers.kernels import Tensor, either
 from keras_fractal.models.parts import layers_by_stage
 
 # The shares of a run after which the rate falls tenfold.
 DROPS = {"halving": [1 - 0.5**k for k in range(1, 11)], "quarters": [1 / 2, 3 / 4], "thirds": [1 / 3, 2 / 3]}
+DROPS["late"] = [50 / 70, 65 / 70]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Muon(keras.optimizers.Optimizer):
             old = [ops.convert_to_tensor(variable), ops.convert_to_tensor(momentum.value)]
             # A live kernel has some gradient on its centre tap.
             live = ops.any(gradient[variable.shape[0] // 2, variable.shape[1] // 2] != 0)
-            new = ops.cond(live, lambda: self._move_kernel(old[0], old[1], gradient, learning_rate), lambda: old)
+            new = either(live, lambda: self._move_kernel(old[0], old[1], gradient, learning_rate), lambda: old)
             self.assign(variable, new[0])
             self.assign(momentum, new[1])
             return

@@ -1,6 +1,9 @@
 """What a command starts with: its devices, its plan, its images and its run folder."""
 
 import glob
+import logging
+import os
+import shutil
 from pathlib import Path
 
 import keras
@@ -19,6 +22,8 @@ from keras_fractal.runs.formats import Identity, refuse
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.origin import WHOLE_LENGTH, Origin
 
+logger = logging.getLogger(__name__)
+
 
 def open_devices(wanted: Hardware) -> Devices:
     """Sets up the devices. It must come before any other use of TensorFlow that needs a say in them."""
@@ -26,7 +31,17 @@ def open_devices(wanted: Hardware) -> Devices:
     if keras.backend.backend() == "tensorflow":
         from keras_fractal.training.tf_devices import TensorFlowDevices
 
-        return TensorFlowDevices.open(wanted)
+        devices: Devices = TensorFlowDevices.open(wanted)
+        mend = 'in the clone, run: pip install ".[gpu]"'
+    else:
+        devices, mend = _open_jax(wanted), 'run: pip install "jax[cuda12]"'
+    chose_cpu = wanted.virtual_devices or {"CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"} & set(os.environ)
+    if devices.kind == "CPU" and shutil.which("nvidia-smi") and not chose_cpu:
+        logger.warning("An NVIDIA driver is installed, but this runs on the CPU. For the GPU, %s", mend)
+    return devices
+
+
+def _open_jax(wanted: Hardware) -> Devices:
     import jax
 
     if wanted.strategy not in (None, "auto", "single") or wanted.virtual_devices or wanted.xla is False:

@@ -34,14 +34,14 @@ class TensorFlowDevices(Devices):
         gpus = tf.config.get_visible_devices("GPU")
         kind, name = "GPU" if gpus else "CPU", wanted.strategy or "auto"
         if name == "multi_worker" or (name == "auto" and os.environ.get("TF_CONFIG")):
-            strategy = _multi_worker()
+            strategy = _multi_worker(nccl=_are_cuda(gpus))
         elif name == "mirrored" or (name == "auto" and (wanted.virtual_devices or len(gpus)) > 1):
             strategy = _mirrored(kind)
         else:
             strategy = tf.distribute.get_strategy()
         local: list[int] = []
         strategy.experimental_distribute_values_from_function(lambda at: local.append(at.replica_id_in_sync_group))
-        xla = bool(gpus) if wanted.xla is None else wanted.xla
+        xla = _are_cuda(gpus) if wanted.xla is None else wanted.xla
         return cls(kind, xla, _fastest_dtype(gpus), strategy.num_replicas_in_sync, tuple(local), strategy=strategy)
 
     def scope(self) -> contextlib.AbstractContextManager:
@@ -100,7 +100,7 @@ def _mirrored(kind: str) -> tf.distribute.Strategy:
 
 
 @functools.cache
-def _multi_worker() -> tf.distribute.Strategy:
+def _multi_worker(nccl: bool) -> tf.distribute.Strategy:
     try:
         config = json.loads(os.environ["TF_CONFIG"])
         config["cluster"][config["task"]["type"]][config["task"]["index"]]
@@ -109,14 +109,24 @@ def _multi_worker() -> tf.distribute.Strategy:
             "Several workers need the variable TF_CONFIG, such as "
             '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}.'
         ) from error
-    return tf.distribute.MultiWorkerMirroredStrategy()
+    ways = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(implementation=ways.NCCL if nccl else ways.AUTO)
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+
+def _generations(gpus: list[tf.config.PhysicalDevice]) -> list[int]:
+    """Each GPU's major compute capability, or 0 for one that is not NVIDIA's."""
+    return [tf.config.experimental.get_device_details(gpu).get("compute_capability", (0,))[0] for gpu in gpus]
+
+
+def _are_cuda(gpus: list[tf.config.PhysicalDevice]) -> bool:
+    """Whether XLA and NCCL are there. Apple's GPUs have neither."""
+    return min(_generations(gpus), default=0) > 0
 
 
 def _fastest_dtype(gpus: list[tf.config.PhysicalDevice]) -> str:
     if gpus:
-        generation = min(
-            tf.config.experimental.get_device_details(gpu).get("compute_capability", (0,))[0] for gpu in gpus
-        )
+        generation = min(_generations(gpus))
         return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
     cpuinfo = Path("/proc/cpuinfo")
     flags = cpuinfo.read_text().split() if cpuinfo.exists() else []

@@ -101,7 +101,8 @@ def train(
             if not folder.metrics.exists():
                 return b""
             run = Run(folder.path)
-            exported = versions(target) or (not export_dir and Path(run.metrics.get("saved_model", target)).exists())
+            earlier = run.metrics.get("saved_model")
+            exported = earlier and (versions(target) or (not export_dir and Path(earlier).exists()))
             if export and not exported:
                 write_json(folder.metrics, run.metrics | {"saved_model": str(run.export(target))})
             return json.dumps(run.metrics).encode()

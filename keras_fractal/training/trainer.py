@@ -100,7 +100,8 @@ class Trainer:
         self.objective = Objective(model, plan, counts, self.entry, loss)
         self.feed = Feed(self.batches, self.objective, devices, self.own)
         self.rates = Rates(self.optimizer, self.state, self.own.schedule or self._planned_rate)
-        self.take_steps = self._hurried(devices.make_step(self.objective, scaled))
+        self.step = devices.make_step(self.objective, scaled)
+        self.take_steps = self._hurried(self.step)
         self._measure = self._hurried(compiled(model, lambda batch: measure(model, batch, self.entry)))
 
     @property

@@ -51,6 +51,8 @@ class Space:
         self.network = describe(self.base)
         usual = self._usual()
         fixed = set(given) | ({"widths", "depth", "B", "C"} if defaults.weights else set())
+        if defaults.paths == "tied":
+            fixed.add("global_drop")
         if any(isinstance(given.get(name), tuple) for name in ("widths", "dropout")):
             fixed.add("B")
         for name in [*search, *ranges]:

@@ -11,6 +11,7 @@ APPLY = {
     "BatchNorm": lambda x: layers.BatchNorm(0.2, seed=1)(x),
     "Chain": lambda x: layers.Chain([layers.Conv(4, 1), layers.BatchNorm()])(x),
     "Conv": lambda x: layers.Conv(4, 3, padding="same")(x),
+    "Caffe": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Caffe(1))(x),
     "Dirac": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Dirac(1))(x),
     "Glorot": lambda x: layers.Conv(6, 3, kernel_initializer=layers.Glorot(1))(x),
     "He": lambda x: layers.Conv(6, 3, kernel_initializer=layers.He(1))(x),
@@ -42,7 +43,10 @@ def test_fits_saves_and_reloads(name, policy):
     np.testing.assert_array_equal(numpy(keras.saving.load_model("model.keras")(x)), numpy(model(x)))
 
 
-@pytest.mark.parametrize(("kind", "variance"), [(layers.Glorot, 2 / (9 * (32 + 96))), (layers.He, 2 / (9 * 32))])
+@pytest.mark.parametrize(
+    ("kind", "variance"),
+    [(layers.Glorot, 2 / (9 * (32 + 96))), (layers.He, 2 / (9 * 32)), (layers.Caffe, 1 / (9 * 32))],
+)
 def test_initial_weights_have_the_papers_variance(kind, variance):
     kernel = numpy(kind(0)((3, 3, 32, 96)))
     assert (kernel.mean(), kernel.var()) == (pytest.approx(0, abs=2e-3), pytest.approx(variance, rel=0.03))

@@ -8,9 +8,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import keras_fractal as kf
+from keras_fractal.errors import UsageError
 from keras_fractal.evaluation.predictions import Scorer
+from keras_fractal.training import tf_devices
 from keras_fractal.training.start import open_devices
 from tests.helpers import TINY, finish, free_port, pixels, start, wait_for
 from tests.trainers import batch_of, fitted, make_trainer, values_of
@@ -44,19 +47,83 @@ def test_xla_compiles_each_replica_and_keeps_its_conditions(shapes):
     assert two.progress.history[1]["loss"] < two.progress.history[0]["loss"]
     assert_identical_replicas(two)
     arguments = two.feed.load(range(1)), np.zeros(1, "float32"), np.float32(0)
-    operations = two.take_steps.traced.get_concrete_function(*arguments).graph.get_operations()
+    operations = two.step.traced.get_concrete_function(*arguments).graph.get_operations()
     compiled = [op for op in operations if "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")]
-    assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"]
+    assert [op.device[-5:] for op in compiled] == ["CPU:0", "CPU:1"] * 2  # The passes, and the updates.
+    assert not [op for op in operations if op.type in ("If", "StatelessIf", "Sqrt")]
     assert not [op for op in operations if op.type.startswith("Conv2D")]
     arguments = tf.nest.map_structure(tf.constant, [*values_of(two), batch_of(two), 1.0])
-    program = two.take_steps.replica_pass.experimental_get_compiler_ir(*arguments)("optimized_hlo")
+    program = two.step.replica_pass.experimental_get_compiler_ir(*arguments)("optimized_hlo")
     assert program.count(" conditional(") >= 3
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "sgd"])
+def test_on_a_gpu_xla_computes_dead_branches_and_takes_the_same_steps(shapes, monkeypatch, optimizer):
+    settings = SGD | {"optimizer": optimizer, "batch_size": 32, "strategy": "mirrored"}
+    plain = fitted(shapes, **settings)
+    monkeypatch.setattr("keras_fractal.layers.kernels.on_tensorflow_cpu", lambda: False)
+    compiled = fitted(shapes, xla=True, **settings)
+    for ours, theirs in zip(compiled.model.get_weights(), plain.model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    assert_identical_replicas(compiled)
+    arguments = compiled.feed.load(range(1)), np.zeros(1, "float32"), np.float32(0)
+    graph = compiled.step.traced.get_concrete_function(*arguments).graph.as_graph_def()
+    assert not {node.op for function in graph.library.function for node in function.node_def} & {"If", "StatelessIf"}
+
+
+def test_two_devices_take_the_tied_steps_of_one(shapes):
+    settings = SGD | {"frozen": True, "batch_size": 31, "distill": 0.5}
+    one, two = fitted(shapes, **settings), fitted(shapes, strategy="mirrored", xla=True, **settings)
+    for ours, theirs in zip(two.model.get_weights(), one.model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("details", "xla", "dtype"),
+    [({"compute_capability": (9, 0)}, True, "bfloat16"), ({"device_name": "METAL"}, False, "float32")],
+)
+def test_only_cuda_gets_xla_and_nccl(monkeypatch, details, xla, dtype):
+    asked = []
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: details)
+    monkeypatch.setattr(tf_devices, "_multi_worker", tf_devices._multi_worker.__wrapped__)
+    monkeypatch.setattr(
+        tf.distribute,
+        "MultiWorkerMirroredStrategy",
+        lambda communication_options: asked.append(communication_options) or tf.distribute.get_strategy(),
+    )
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 0}}')
+    devices = open_devices(kf.Settings())
+    assert (devices.xla, devices.fastest_dtype, asked[0].implementation.name == "NCCL") == (xla, dtype, xla)
+
+
+def test_an_unused_card_gets_one_line_unless_the_cpu_was_chosen(monkeypatch, caplog):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+        monkeypatch.delenv(name, raising=False)
+    open_devices(kf.Settings())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    open_devices(kf.Settings())
+    assert ['".[gpu]"' in message for message in caplog.messages] == [True]
+
+
+def test_the_export_is_checked_on_the_cpu_and_its_failure_costs_no_score(shapes, monkeypatch):
+    def refuse(*arguments):
+        raise UsageError(f"Checked on {context.context().device_name}.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("keras_fractal.exporting.publish.check", refuse)
+        with pytest.raises(UsageError, match=r"CPU.*\nThe model and its scores are safe in run"):
+            kf.train("run", data=shapes, **TINY | {"C": 1, "epochs": 1})
+    scores = kf.Run("run").metrics
+    assert (scores["examples"], "saved_model" in scores) == (12, False)
+    assert kf.train("run") == scores | {"saved_model": "saved_models/run/1"}
 
 
 def test_replicas_share_the_sub_network_but_not_the_dropout(shapes):
     trainer, patterns = make_trainer(shapes, dropout=0.5), set()
     for step in range(6):
-        passes = [trainer.take_steps.replica_pass(*values_of(trainer), batch_of(trainer, step, i), 1.0) for i in (0, 1)]
+        passes = [trainer.step.replica_pass(*values_of(trainer), batch_of(trainer, step, i), 1.0) for i in (0, 1)]
         live = [tuple(gradient.numpy().any() for gradient in result[2]) for result in passes]
         assert live[0] == live[1]
         assert not np.allclose(passes[0][1], passes[1][1])
@@ -69,7 +136,7 @@ def test_under_xla_each_seed_has_its_own_dropout_masks(shapes):
     first, losses = trainers[0], set()
     for trainer in trainers:
         batch = batch_of(first)._replace(seeds=batch_of(trainer).seeds)
-        losses.add(float(first.take_steps.replica_pass(*values_of(first), batch, 1.0)[0]))
+        losses.add(float(first.step.replica_pass(*values_of(first), batch, 1.0)[0]))
     assert len(losses) == len(trainers)
 
 
@@ -84,7 +151,7 @@ def test_statistics_come_from_both_replicas(shapes):
 
 def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
     trainer = make_trainer(shapes, strategy="mirrored", precision="mixed_float16", steps_per_call=2, **SGD)
-    scale, plain = trainer.take_steps.optimizer.dynamic_scale, trainer.take_steps.replica_pass
+    scale, plain = trainer.step.optimizer.dynamic_scale, trainer.step.replica_pass
     doomed = trainer.feed.load(range(2, 3))[1].images[0]
 
     def overflowing(*arguments):
@@ -92,7 +159,7 @@ def test_float16_skips_a_step_that_overflows_on_one_replica(shapes):
         fault = tf.where(tf.reduce_all(arguments[2].images == doomed), np.inf, 0.0)
         return loss, logits, [gradients[0] + fault, *gradients[1:]], statistics
 
-    trainer.take_steps.replica_pass = overflowing
+    trainer.step.replica_pass = overflowing
     scale.assign(1024)
     before = trainer.model.trainable_weights[0].numpy()
     assert trainer.fit()

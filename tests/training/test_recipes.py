@@ -27,17 +27,37 @@ def test_a_plan_leaves_nothing_open(model, recipe):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, {"epochs": 400, "batch_size": 100, "learning_rate": 0.02, "weight_decay": 0, "shift": 4, "mirror": True}),
+        ({}, {"epochs": 400, "batch_size": 100, "learning_rate": 0.02, "shift": 4, "mirror": True}),
+        ({}, {"paths": "tied", "weight_decay": 5e-4, "decayed": "kernels", "bias_rate": 2}),
+        ({"global_drop": 0.0}, {"paths": "sampled"}),
+        ({"C": 1}, {"paths": "sampled"}),
+        ({"model": "fractalnet34"}, {"epochs": 70, "batch_size": 32, "learning_rate": 0.001, "schedule": "late"}),
         ({"data": "svhn_cropped"}, {"epochs": 20, "mirror": False}),
         ({"data": "/data/not_svhn/svhn_cropped"}, {"epochs": 400}),
         ({"depth": 110}, {"epochs": 164, "batch_size": 128, "weight_decay": 1e-4, "warmup_steps": 400}),
+        ({"depth": 20}, {"paths": "sampled", "decayed": "all", "bias_rate": 1}),
         ({"model": "resnet50", "size": (300, 400)}, {"epochs": 90, "image_size": (224, 224), "augment": "crop"}),
         ({"epochs": 3, "learning_rate": 0.5}, {"epochs": 3, "learning_rate": 0.5, "optimizer": "sgd"}),
     ],
 )
 def test_the_paper_recipe(given, expected):
     assert expected.items() <= resolved(recipe="paper", **given).values().items()
-    assert describe(resolved(recipe="paper").values()) == Fractal().complete()
+    assert describe(resolved(recipe="paper").values()) == Fractal(affine=False, initializer="caffe").complete()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"distill": 0.5, "paths": "sampled"}, "needs `paths`"),
+        ({"bias_rate": 2.0}, "needs the optimizer `sgd`"),
+        ({"scales": (0.5, 1), "minutes": 1.0}, "`scales` cannot"),
+        ({"scales": (0.5, 2)}, "`scales` must be a number from 0.1 to 1"),
+        ({"scales": ()}, "`scales` must be a number"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        resolved(**given)
 
 
 @pytest.mark.parametrize("size", [(4, 4), (8, 8), (28, 28), (32, 64), (96, 96), (3000, 4000), (9, 500)])

@@ -29,6 +29,7 @@ def main(side: str, name: str, folder: str, steps: str, policy: str) -> None:
     if side == "train":
         with tempfile.TemporaryDirectory() as run:
             settings = {"recipe": "paper", "batch_size": 100, "precision": policy}
+            settings |= twins.LIKE_TWIN if name == "fractal" else {}
             kf.train(run, export=False, callbacks=[stop], data=folder, model=name, **settings)
     else:
         keras.config.set_dtype_policy(policy)

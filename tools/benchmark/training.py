@@ -25,6 +25,7 @@ from keras_fractal.training.start import open_devices
 from keras_fractal.training.trainer import Trainer
 from tools.benchmark import twins
 from tools.benchmark.race import Contestant, Flags, noise, peer, report, speeds
+from tools.benchmark.twins import LIKE_TWIN
 
 NARROW = (16, 32, 64, 128, 128)
 
@@ -114,6 +115,7 @@ def training(title: str, work: Work, given: Flags) -> None:
     stock, ours = work.twin(), kf.build(work.model, input_shape=work.shape, seed=0, **work.arguments)
     keras.config.set_dtype_policy("float32")
     settings = {"recipe": "paper", "batch_size": work.batch, "learning_rate": 0.02, "precision": precision}
+    settings |= LIKE_TWIN if work.model == "fractal" else {}
     trainer = make_trainer(
         noise(work.batch * work.steps[1], work.shape), model=work.model, **settings, **work.arguments
     )

@@ -5,6 +5,9 @@ import tensorflow as tf
 from keras import KerasTensor as Tensor
 from keras import layers
 
+# With these, the `paper` recipe trains a FractalNet as `fit` and the peers do.
+LIKE_TWIN = {"paths": "sampled", "affine": True, "initializer": "glorot", "weight_decay": 0.0, "bias_rate": 1.0}
+
 
 def untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
     """Turns tf.data's autotuning off. With it, Keras can wait for seconds at the end of a pass, and seem slower."""
