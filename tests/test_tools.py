@@ -1,4 +1,8 @@
+import itertools
 import json
+import shutil
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +10,7 @@ from PIL import Image
 
 import keras_fractal as kf
 from tests.helpers import numpy, perturb, pixels, write_shapes
+from tools import gpu_queue
 from tools.benchmark import race, training, twins
 from tools.experiments.__main__ import EXPERIMENTS, perform
 from tools.experiments.lab import Lab, Scale
@@ -55,3 +60,29 @@ def test_dropping_all_other_columns_trains_a_plain_network():
     x = pixels(64, 32, 32, 3).astype("float32")
     plain = kf.extract_column(model, 3)
     np.testing.assert_allclose(numpy(model(x, training=True)), numpy(plain(x, training=True)), atol=1e-4)
+
+
+def test_the_queue_stops_in_time_and_carries_on_from_its_records_alone(tmp_path, monkeypatch, capsys):
+    data = write_shapes(tmp_path / "data", 20, size=8)
+    monkeypatch.setattr(gpu_queue, "DECAYS", (0.0, 0.5))
+    monkeypatch.setattr(gpu_queue, "LADDER", (1,))
+    # A clock that moves on by a minute whenever the queue reads it.
+    monkeypatch.setattr(gpu_queue, "time", types.SimpleNamespace(monotonic=itertools.count(0, 60).__next__))
+    command, work = [f"--data={data}", "--rehearse"], Path("runs/queue/rehearsal")
+    gpu_queue.main([*command, "--minutes=2"])
+    assert "The time is up, at screen-tied-0." in capsys.readouterr().out
+    assert (work / "screen-tied-0/checkpoints/latest.npz").exists()
+    gpu_queue.main(command)
+    printed = capsys.readouterr().out
+    records = {path.stem: json.loads(path.read_bytes()) for path in (work / "records").iterdir()}
+    screens = [record for name, record in records.items() if name.startswith("screen")]
+    assert (len(screens), len(records)) == (3, 7)
+    assert not any("accuracy" in screen["scores"] for screen in screens)
+    final = records["fractalnet20"]["settings"]
+    best = [s["settings"] for s in screens if gpu_queue._merit(s) == max(map(gpu_queue._merit, screens))]
+    assert (final["paths"], final["weight_decay"]) in [(s["paths"], s["weight_decay"]) for s in best]
+    assert str(tmp_path) not in json.dumps(records)
+    for name in records:
+        shutil.rmtree(work / name)
+    gpu_queue.main([*command, "--minutes=0"])
+    assert capsys.readouterr().out == printed
