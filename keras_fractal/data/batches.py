@@ -10,7 +10,7 @@ from PIL import Image
 
 from keras_fractal.data.dataset import Dataset
 from keras_fractal.data.decoding import to_pillow
-from keras_fractal.data.prefetch import prefetch
+from keras_fractal.data.prefetch import chunks, prefetch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Batches:
             return np.stack([np.broadcast_to(image, shape) for image in images])
 
         indices = np.arange(len(split)) if indices is None else indices
-        return prefetch(read, np.split(indices, range(size, len(indices), size)), 1)
+        return prefetch(read, chunks(indices, size), 1)
 
     def for_calibration(self, images: int = 1) -> Iterator[np.ndarray]:
         """At least so many training images, or all, as inference would see them, but for mirroring."""

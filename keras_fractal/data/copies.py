@@ -11,7 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
-from keras_fractal.data.prefetch import prefetch
+from keras_fractal.data.prefetch import chunks, prefetch
 
 SIDE = 32
 """Of the grey thumbnails that are compared."""
@@ -67,7 +67,7 @@ def find_pairs(thumbnails: np.ndarray) -> np.ndarray:
     # The products are small, so our threads share the cores better than those of the matrix library.
     with threadpool_limits(1, "blas"):
         candidates = _candidates(even, odd, effort)
-        for copies in prefetch(check, np.split(candidates, range(ROUND, len(candidates), ROUND))):
+        for copies in prefetch(check, chunks(candidates, ROUND)):
             found.append(copies)
             if len(copies) < MIN_YIELD * ROUND and len(found) >= effort.min_rounds:
                 break

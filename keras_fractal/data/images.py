@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from keras_fractal.data.decoding import Decoder, Raw, UnreadableImage, read_image, to_pillow
-from keras_fractal.data.prefetch import THREADS, prefetch
+from keras_fractal.data.prefetch import THREADS, chunks, prefetch
 from keras_fractal.data.sources import Source
 from keras_fractal.data.store import Store
 from keras_fractal.progress import progress
@@ -95,7 +95,7 @@ class Images:
             return np.array([picture.resize((side, side), Image.Resampling.BILINEAR) for picture in pictures])
 
         size = int(np.clip(2**19 // self.shapes[indices, :2].prod(1).mean(), 1, 512))
-        return np.concatenate(list(prefetch(shrink, np.split(indices, range(size, len(indices), size)))))
+        return np.concatenate(list(prefetch(shrink, chunks(indices, size))))
 
     def _is_packed(self, shape: Sequence[int] | np.ndarray) -> bool:
         if not self._at_least:

@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 THREADS = min(os.cpu_count() or 1, 16)
+
+
+def chunks(array: np.ndarray, size: int) -> list[np.ndarray]:
+    """Consecutive parts of `size` rows, and what is left."""
+    return np.split(array, range(size, len(array), size))
 
 
 def prefetch(function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:

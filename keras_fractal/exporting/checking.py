@@ -17,7 +17,7 @@ from keras_fractal.exporting.warmup import request_for
 from keras_fractal.models.columns import column_numbers, with_column
 from keras_fractal.models.outputs import Outputs
 from keras_fractal.models.precision import precision_of
-from keras_fractal.runtime.export import Export
+from keras_fractal.runtime.export import Export, column_of
 from keras_fractal.runtime.manifest import Manifest
 
 # By precision: the largest mean share of probability that may move between the model and its export.
@@ -58,17 +58,14 @@ def score_int8(folder: Path, evidence: Evidence, exact: cascade.Outcomes, tolera
 
 def check(model: keras.Model, folder: Path, manifest: Manifest, images: np.ndarray) -> None:
     """Reloads the export, and compares every signature with the Keras model."""
-    default = manifest.column
+    default, kind, pixels = manifest.column, Outputs.of(model), images.astype("float32")
     expected = {}
     for column in [default] if default else [*column_numbers(model), None]:
-        pixels = images.astype("float32")
         own = with_column(model, pixels, column) if column else model(pixels, training=False)
-        expected[column] = np.asarray(
-            Outputs.of(model).probabilities(own, manifest.trust.temperature(column)), "float32"
-        )
+        expected[column] = np.asarray(kind.probabilities(own, manifest.trust.temperature(column)), "float32")
     exact = precision_of(model) == "float32"
     for name, outputs in _answers(folder, manifest, images).items():
-        stages = [int(name.removeprefix("column_")) if name.startswith("column_") else default] * len(images)
+        stages = [column_of(name) or default] * len(images)
         stages = np.asarray(outputs["stage"]).tolist() if name == "anytime" else stages
         wanted = np.stack([expected.get(stage, expected[default])[i] for i, stage in enumerate(stages)])
         moved = np.abs(np.asarray(outputs["probabilities"]) - wanted).sum(1).mean() / 2

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fractal.data.prefetch import chunks
 from keras_fractal.models.folding import frozen
 from keras_fractal.runtime.engines import require
 from keras_fractal.runtime.manifest import MANIFEST, Manifest
@@ -57,7 +58,7 @@ def _traced(folded: keras.Model, batch: int | None) -> tuple[Any, tf.TensorSpec]
 
 def _quantize(model: Any, images: np.ndarray) -> Any:
     quantization, onnx = require("onnxruntime.quantization", "onnx"), require("onnx", "onnx")
-    batches = ({"images": batch} for batch in np.split(images, range(8, len(images), 8)))
+    batches = ({"images": batch} for batch in chunks(images, 8))
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[name-defined]
         def get_next(self) -> dict[str, np.ndarray] | None:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fractal.config.recipes import DEFAULTS
+from keras_fractal.data.prefetch import chunks
 from keras_fractal.data.view import View
 from keras_fractal.errors import UsageError, check_choice, check_range
 from keras_fractal.evaluation import cascade
@@ -78,7 +79,7 @@ def export(
                 f"`validation` must be images of shape {shape}, in integers from 0 to 255, and their class numbers."
             )
         scorer, images = Scorer(model), images.astype("uint8")
-        batches = np.split(images, range(scorer.batch_size, len(images), scorer.batch_size))
+        batches = chunks(images, scorer.batch_size)
         found = scorer.probabilities(batches)
         if calibration is not None:
             pixels = np.asarray(calibration)

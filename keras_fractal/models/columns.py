@@ -9,7 +9,7 @@ import keras
 from keras_fractal.errors import UsageError, check_range
 from keras_fractal.layers import BatchNorm, Branch, Chain, Conv, DropPath, FractalJoin, Glorot, Halve, He, ResidualUnit
 from keras_fractal.layers.chain import Layers, Run, run_layers
-from keras_fractal.models.graph import Bound, calls_of, graph_of, operations_of
+from keras_fractal.models.graph import Bound, calls_of, check_graph, operations_of
 
 STOCK: dict[type, Any] = {Conv: keras.layers.Conv2D, Halve: keras.layers.MaxPooling2D}
 
@@ -54,8 +54,7 @@ def replay(
         end: The one whose value is returned; by default its output.
         without: Units to leave out.
     """
-    if graph_of(model) is None:
-        raise UsageError("The model needs a `keras.Input`. Pass keras.Model(images, model(images)).")
+    check_graph(model)
     values = {id(model.inputs[0] if start is None else start): x}
     wanted = model.outputs[0] if end is None else end
     for call in calls_of(model):

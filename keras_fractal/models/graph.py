@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_fractal.errors import UsageError
+
 
 class Call(NamedTuple):
     """An operation from some symbolic tensors to others. Without one, each input stands for its output."""
@@ -48,6 +50,12 @@ def graph_of(operation: Any) -> keras.Function | None:
     """The graph of a functional or a built sequential model."""
     graph = operation._functional if isinstance(operation, keras.Sequential) else operation
     return graph if isinstance(graph, keras.Function) else None
+
+
+def check_graph(model: keras.Model) -> None:
+    """Refuses a model without a graph."""
+    if graph_of(model) is None:
+        raise UsageError("The model needs a `keras.Input`. Pass keras.Model(images, model(images)).")
 
 
 def calls_of(model: keras.Model) -> Iterator[Call]:

@@ -8,7 +8,7 @@ from keras import activations, ops
 
 from keras_fractal.errors import UsageError
 from keras_fractal.layers.kernels import Tensor
-from keras_fractal.models.graph import graph_of, operations_of
+from keras_fractal.models.graph import check_graph, operations_of
 
 POOLS = (keras.layers.GlobalAveragePooling2D, keras.layers.GlobalMaxPooling2D)
 
@@ -38,8 +38,7 @@ class Outputs:
     @classmethod
     def of(cls, model: keras.Model) -> "Outputs":
         """Refuses a model that is no classifier."""
-        if graph_of(model) is None:
-            raise UsageError("The model needs a `keras.Input`. Pass keras.Model(images, model(images)).")
+        check_graph(model)
         last, shapes = operations_of(model)[-1], [tensor.shape[1:] for tensor in (*model.inputs, *model.outputs)]
         if not is_classifier(model):
             raise UsageError(f"The model needs one input and a classifier (`include_top`). Received shapes: {shapes}.")

@@ -36,7 +36,7 @@ class Export:
 
     def threshold(self, signature: str) -> float:
         """The probability below which an answer of a signature is unsure."""
-        return self.manifest.trust.threshold(_column(signature) or self.manifest.column)
+        return self.manifest.trust.threshold(column_of(signature) or self.manifest.column)
 
     def run(self, signature: str, images: np.ndarray) -> Outputs:
         """The `probabilities` of uint8 images that have been through the view, and for `anytime` their `stage`."""
@@ -49,7 +49,7 @@ class Export:
             return {name: outputs[name].numpy() for name in ("probabilities", "stage") if name in outputs}
         if signature == "anytime" and self.manifest.cascade:
             return self._run_cascade(self.manifest.cascade, images)
-        return {"probabilities": self._network(_column(signature))(images)}
+        return {"probabilities": self._network(column_of(signature))(images)}
 
     def _run_cascade(self, cascade: Cascade, images: np.ndarray) -> Outputs:
         probabilities = np.zeros((len(images), len(self.manifest.class_names)), "float32")
@@ -76,5 +76,6 @@ class Export:
             return tf.saved_model.load(str(self.path))
 
 
-def _column(signature: str) -> int | None:
+def column_of(signature: str) -> int | None:
+    """The column that a signature names, if it names one."""
     return int(signature.removeprefix("column_")) if signature.startswith("column_") else None

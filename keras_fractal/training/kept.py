@@ -12,7 +12,7 @@ from keras import ops
 from keras_fractal.config.plan import Plan
 from keras_fractal.data.batches import Batches
 from keras_fractal.data.dataset import Dataset
-from keras_fractal.data.prefetch import prefetch
+from keras_fractal.data.prefetch import chunks, prefetch
 from keras_fractal.data.store import Store
 from keras_fractal.layers.chain import infer_layers
 from keras_fractal.models.columns import replay
@@ -72,7 +72,7 @@ class KeptBatches(Batches):
 
     def in_order(self, name: str, size: int, indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
         indices = np.arange(len(self.features.stores[name])) if indices is None else indices
-        parts = np.split(indices, range(size, len(indices), size))
+        parts = chunks(indices, size)
         return prefetch(lambda part: self.features.read((name, index) for index in part), parts, 1)
 
 

@@ -24,17 +24,23 @@ WORKS: dict[str, Callable[[Flags], None]] = {
 }
 
 
+def _processor() -> str:
+    """Its name, and the instructions that the figures depend on."""
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name, *_ = *re.findall(r"model name\s*: (.*)", text), platform.machine()
+    instructions = [word for word in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if word in text.split()]
+    return f"{name} ({' '.join(instructions)}; oneDNN may use {os.environ.get('ONEDNN_MAX_CPU_ISA', 'all')})"
+
+
 def main() -> None:
     given = flags.parse(Flags, sys.argv[1:])
     for work in given.work.split(","):
         check_choice("work", work, WORKS)
-    cpuinfo = Path("/proc/cpuinfo")
-    (cpu, *_) = [
-        *re.findall(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else ""),
-        platform.machine(),
-    ]
     gpus = len(tf.config.get_visible_devices("GPU"))
-    print(f"{cpu}, {os.cpu_count()} cores, {gpus} GPUs; TensorFlow {tf.__version__}, Keras {keras.__version__}")
+    print(
+        f"{_processor()}, {os.cpu_count()} cores, {gpus} GPUs; TensorFlow {tf.__version__}, Keras {keras.__version__}"
+    )
     for work in given.work.split(","):
         WORKS[work](given)
         keras.backend.clear_session()

@@ -20,6 +20,7 @@ class Flags(Checked):
     work: str = setting("What to time, with commas between.", "fractal,resnet20,export")
     precision: str = setting("Of training and of `predict`, for both sides.", "auto")
     rounds: int = setting("Timed rounds, after one that warms up.", 3, range=(1,))
+    stock: bool = setting("Whether a training race includes stock `fit`, on the twin and on our network.", True)
     run_dir: str | None = setting("For `anytime` and `formats`: a finished run.")
     peer: str | None = setting(
         "NAME=COMMAND of a program that joins the training races. For each line of its input, it takes that many "

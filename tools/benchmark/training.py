@@ -35,7 +35,7 @@ class Work:
     """A network and its twin. `steps` are the twin's and ours: sampled sub-networks need more to be typical."""
 
     model: str
-    twin: Callable[..., keras.Model]
+    twin: Callable[..., keras.Model] | None
     batch: int
     steps: tuple[int, int]
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -55,6 +55,9 @@ WORKS = {
     "resnet110": Work("resnet110", lambda: twins.resnet(110), 128, (5, 5)),
     "resnet164": Work("resnet164_v2", lambda: twins.preactivation_resnet(164), 128, (2, 2)),
     "resnet50": Work("resnet50_v1", lambda: keras.applications.ResNet50(weights=None), 16, (3, 3), shape=(224, 224, 3)),
+    # As timm has them. Keras has no twin of these.
+    "resnet18": Work("resnet18", None, 32, (4, 4), shape=(224, 224, 3)),
+    "resnet50_v1.5": Work("resnet50", None, 16, (3, 3), shape=(224, 224, 3)),
 }
 WIDE = {
     **{f"columns{C}": _narrow(C=C, steps=(25, 25) if C == 2 else (1, 12)) for C in (2, 4, 5, 6)},
@@ -108,27 +111,28 @@ def live_multiply_adds(model: keras.Model) -> float:
 
 
 def training(title: str, work: Work, given: Flags) -> None:
-    """The twin and our network through `fit`, `train`'s loop, and the peers."""
+    """The twin and our network through `fit`, the peers, and `train`'s loop."""
     precision = work.precision or given.precision
     dtype = open_devices(kf.Settings()).dtype(precision)
-    keras.config.set_dtype_policy(policy_name(dtype))
-    stock, ours = work.twin(), kf.build(work.model, input_shape=work.shape, seed=0, **work.arguments)
-    keras.config.set_dtype_policy("float32")
+    contestants = {}
+    if given.stock and work.twin:
+        keras.config.set_dtype_policy(policy_name(dtype))
+        stock, ours = work.twin(), kf.build(work.model, input_shape=work.shape, seed=0, **work.arguments)
+        keras.config.set_dtype_policy("float32")
+        contestants["stock fit"] = through_fit(stock, work.batch, work.steps[0])
+        contestants["our fit"] = through_fit(ours, work.batch, work.steps[1])
+    for name, command in (entry.split("=", 1) for entry in given.peer or ()):
+        contestants[name] = peer(command, work.steps[1])
     settings = {"recipe": "paper", "batch_size": work.batch, "learning_rate": 0.02, "precision": precision}
     settings |= LIKE_TWIN if work.model == "fractal" else {}
     trainer = make_trainer(
         noise(work.batch * work.steps[1], work.shape), model=work.model, **settings, **work.arguments
     )
-    contestants = {
-        "stock fit": through_fit(stock, work.batch, work.steps[0]),
-        "our fit": through_fit(ours, work.batch, work.steps[1]),
-        "our train": through_train(trainer),
-        **{name: peer(command, work.steps[1]) for name, command in (entry.split("=", 1) for entry in given.peer or ())},
-    }
-    found = speeds(contestants | {"limit": matrix_products(dtype)}, given.rounds)
+    found = speeds(contestants | {"our train": through_train(trainer), "limit": matrix_products(dtype)}, given.rounds)
     limit = np.median(found.pop("limit")[1:])
     speed = report(f"{title}, batch {work.batch}", found)["our train"]
     # A multiply-add is two operations, and a step has three products for each: forward and two gradients.
+    # They are counted as direct convolution takes them, so Winograd's method can pass the limit.
     rate = 6 * live_multiply_adds(trainer.model) * speed
     print(f"  {dtype}: {rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of the matrix products' {limit / 1e9:.0f}")
 
