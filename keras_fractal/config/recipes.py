@@ -21,6 +21,8 @@ DEFAULTS |= {"recipe": "fast", "minutes": 0.0, "steps": 0, "seed": 0, "draws": "
 DEFAULTS |= {"target_accuracy": 0.95, "precision": "auto", "steps_per_call": 1, "checkpoint_minutes": 5.0}
 # Images of one size up to this side are used as they are. Others count as photographs.
 MAX_NATIVE_SIDE = 96
+# With this many training images, a third column would more than double a long run, and add no accuracy.
+TWO_COLUMNS_FROM = 10_000
 # Sets of tensorflow-datasets that are never mirrored.
 CHARACTER_SETS = ("svhn_cropped", "mnist", "emnist", "kmnist", "omniglot")
 LEARNING_RATES = {"muon": 0.06, "sgd": 0.1, "adam": 1e-3, "scaled_adam": 1e-3}
@@ -43,7 +45,7 @@ def resolve(values: Values, source: Source) -> Plan:
     if values["steps"] and "epochs" not in values:
         raise UsageError("`steps` shortens a run, so it needs `epochs` too.")
     if values["model"] == "fractal" and not values["weights"]:
-        values = _size_network(values)
+        values = _size_network(values, len(source.training))
     if values.get("distill"):
         values = _fill(values, paths="tied")
     recipe = _paper if values["recipe"] == "paper" else _fast
@@ -124,7 +126,7 @@ def _shaped(side: float, aspect: float, step: int) -> tuple[int, ...]:
     return tuple(min(max(round(length / step), 1) * step, 1024) for length in exact)
 
 
-def _size_network(values: Values) -> Values:
+def _size_network(values: Values, count: int) -> Values:
     side = min(values["image_size"])
     if isinstance(values.get("widths"), tuple):
         values = _fill(values, B=len(values["widths"]))
@@ -137,9 +139,13 @@ def _size_network(values: Values) -> Values:
     values = _fill(values, stem=stem or "none")
     map_side = math.ceil(side / STEMS.get(values["stem"], 1))
     values = _fill(values, B=min(max((map_side - 1).bit_length() - 1, 1), 5), dropout=0.0, initializer="dirac")
+    by_column = [values.get("local_drop"), *(values["widths"] if isinstance(values.get("widths"), tuple) else ())]
+    if count >= TWO_COLUMNS_FROM and not any(isinstance(value, tuple) for value in by_column):
+        values = _fill(values, C=2)
     if shallow := values.get("C", Fractal.C) - 1:
         # A short run is over before the deepest column catches up, unless it takes part in most steps.
-        values = _fill(values, local_drop=(0.5,) * shallow + (0.0,), global_drop=0.3)
+        local, single = (0.2, 0.2) if shallow == 1 and count >= TWO_COLUMNS_FROM else (0.5, 0.3)
+        values = _fill(values, local_drop=(local,) * shallow + (0.0,), global_drop=single)
     describe(values).check(values["image_size"])
     first = 32 if side <= 16 else 64
     return _fill(values, widths=tuple(min(first << block, 512) for block in range(values["B"])))

@@ -8,13 +8,12 @@ import tensorflow as tf
 
 from keras_fractal.exporting import codecs
 from keras_fractal.layers import Conv
+from keras_fractal.layers.kernels import LARGE_INFERENCE_BATCH
 from keras_fractal.models.columns import column_numbers
 from keras_fractal.models.folding import fold, frozen
 from keras_fractal.runtime.manifest import Manifest
 
 Outputs = dict[str, tf.Tensor]
-# The plain convolutions, whose weights oneDNN has laid out beforehand, win on fewer images than this.
-WINOGRAD_FROM = 16
 
 
 def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callable[..., Outputs]]:
@@ -37,7 +36,7 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
 
         def by_batch_size(images: tf.Tensor) -> tf.Tensor:
             on_cpu = tf.raw_ops.DeviceIndex(device_names=["CPU"]) == 0
-            is_large = tf.shape(images)[0] >= WINOGRAD_FROM
+            is_large = tf.shape(images)[0] >= LARGE_INFERENCE_BATCH
             return tf.cond(on_cpu & is_large, lambda: frozen(many, weights)(images), lambda: plainly(images))
 
         return traced(by_batch_size if any(isinstance(layer, Conv) for layer in many.layers) else plainly, view.shape)

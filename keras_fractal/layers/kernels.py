@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 Tensor = Any
-# Fewer images than this do not repay Winograd's transform of the kernel.
-LARGE_BATCH = 8
+# Fewer images than these do not repay Winograd's transform of the kernel, in training and outside it.
+LARGE_BATCH, LARGE_INFERENCE_BATCH = 8, 32
 
 
 def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,18 +83,19 @@ def _takes_tensorflow_kernels() -> bool:
     return on_tensorflow_cpu() and not _under_xla()
 
 
-def suits_winograd(x: Tensor, kernel: Tensor) -> bool:
+def suits_winograd(x: Tensor, kernel: Tensor, training: bool = False) -> bool:
     """Whether Winograd's method beats the backend's own padded convolution, on a large batch of `x`."""
     if kernel.shape[:2] != (3, 3) or None in x.shape[1:] or not _takes_tensorflow_kernels():
         return False
     from keras_fractal.layers import winograd
 
-    return winograd.gains(x.shape[1], x.shape[2], min(kernel.shape[2:]), keras.backend.standardize_dtype(x.dtype))
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    return winograd.gains(x.shape[1] * x.shape[2], min(kernel.shape[2:]), dtype, training)
 
 
 def convolve_by_products(x: Tensor, kernel: Tensor, training: bool) -> Tensor | None:
     """A padded convolution of a large batch as matrix products, or `None` where the backend's own is quicker."""
-    if suits_winograd(x, kernel):
+    if suits_winograd(x, kernel, training):
         from keras_fractal.layers import winograd
 
         return winograd.convolve(x, kernel)

@@ -26,8 +26,8 @@ class Conv(keras.layers.Conv2D):
         return self.activation(y + self.bias if self.use_bias else y)
 
     def convolution_op(self, inputs: Tensor, kernel: Tensor, training: bool = False) -> Tensor:
-        batch = inputs.shape[0]
-        is_large = (training or self.large_batches) if batch is None else batch >= kernels.LARGE_BATCH
+        batch, least = inputs.shape[0], kernels.LARGE_BATCH if training else kernels.LARGE_INFERENCE_BATCH
+        is_large = (training or self.large_batches) if batch is None else batch >= least
         keeps_size = self.strides == (1, 1) and self.padding == "same"
         y = kernels.convolve_by_products(inputs, kernel, training) if is_large and keeps_size else None
         return super().convolution_op(inputs, kernel) if y is None else y

@@ -51,15 +51,16 @@ class Axis(NamedTuple):
         return cls(np.linalg.inv(powers(tile + 2)).T, powers(3), powers(tile).T, np.where(windows < side, windows, -1))
 
 
-def gains(height: int, width: int, channels: int, dtype: str) -> bool:
+def gains(pixels: int, channels: int, dtype: str, training: bool) -> bool:
     """Whether `convolve` beats oneDNN, for the fewer of the input's and the output's channels.
 
     The rule is fixed and not timed, so that a run repeats exactly.
     """
-    pixels = height * width
+    # Outside training, oneDNN fuses the shift and the ReLU. A map larger than a piece leaves the cache.
+    fewest = 64 if training and 64 * pixels <= PIECE else 128
     if dtype == "bfloat16":
-        return pixels <= SMALL_MAP and channels >= max(64, 4 * pixels)
-    return dtype == "float32" and channels >= (64 if 64 * pixels <= PIECE else 128)
+        return pixels <= SMALL_MAP and channels >= max(fewest, 4 * pixels)
+    return dtype == "float32" and channels >= fewest
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:

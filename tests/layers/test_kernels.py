@@ -74,9 +74,12 @@ def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
 @pytest.mark.parametrize(
     ("shape", "training", "dtype", "is_fast"),
     [
-        ((8, 16, 16, 64), False, "float32", True),
+        ((8, 16, 16, 64), True, "float32", True),
+        ((32, 16, 16, 64), False, "float32", False),
+        ((32, 16, 16, 128), False, "float32", True),
+        ((8, 16, 16, 128), False, "float32", False),
         ((None, 16, 16, 64), True, "float32", True),
-        ((None, 16, 16, 64), False, "float32", False),
+        ((None, 16, 16, 128), False, "float32", False),
         ((1, 16, 16, 64), True, "float32", False),
         ((8, 16, 16, 32), True, "float32", False),
         ((8, None, None, 64), True, "float32", False),
@@ -86,7 +89,7 @@ def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
     ],
 )
 def test_the_shape_and_the_precision_choose_the_method(shape, training, dtype, is_fast):
-    conv = Conv(64, 3, padding="same", use_bias=False, dtype=dtype)
+    conv = Conv(shape[-1], 3, padding="same", use_bias=False, dtype=dtype)
     conv.build(shape)
     assert ("Conv2D" not in operations(lambda x: conv(x, training=training), tf.TensorSpec(shape, dtype))) == is_fast
 
@@ -116,8 +119,8 @@ def test_the_zeros_of_dead_branches_have_no_shape_that_could_be_folded():
 
 
 def test_a_saved_model_answers_alike_for_few_and_many_images(tmp_path):
-    model = perturb(kf.build("fractal", B=2, C=1, widths=(64, 64), input_shape=(11, 9, 3), seed=0))
-    images, path = pixels(40, 11, 9, 3), kf.export(model, tmp_path)
+    model = perturb(kf.build("fractal", B=3, C=1, widths=(128,) * 3, input_shape=(19, 17, 3), seed=0))
+    images, path = pixels(40, 19, 17, 3), kf.export(model, tmp_path)
     serve = tf.saved_model.load(str(path)).signatures["serving_default"]
     expected = numpy(kf.fold(model)(images))
     for count in (0, 1, 40):

@@ -81,6 +81,14 @@ def test_the_input_follows_the_aspect_of_the_images(size, settings, expected):
     assert (plan.image_size, plan.fit) == (expected, "centre" if "crop" in settings else "whole")
 
 
+@pytest.mark.parametrize(
+    ("count", "given", "columns"),
+    [(500, {}, 3), (50_000, {}, 2), (50_000, {"C": 3}, 3), (50_000, {"local_drop": (0.1, 0.1, 0.0)}, 3)],
+)
+def test_a_large_set_gets_two_columns_unless_the_settings_imply_three(count, given, columns):
+    assert resolved(count=count, **given).network["C"] == columns
+
+
 def test_blocks_that_need_the_whole_image_drop_the_stem():
     network = describe(resolved(B=5, C=3).values())
     assert (network.stem, network.widths) == (None, (64, 128, 256, 512, 512))
