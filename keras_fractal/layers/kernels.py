@@ -90,7 +90,7 @@ def suits_winograd(x: Tensor, kernel: Tensor, training: bool = False) -> bool:
     from keras_fractal.layers import winograd
 
     dtype = keras.backend.standardize_dtype(x.dtype)
-    return winograd.gains(x.shape[1] * x.shape[2], min(kernel.shape[2:]), dtype, training)
+    return winograd.gains(x.shape[1], x.shape[2], min(kernel.shape[2:]), dtype, training)
 
 
 def convolve_by_products(x: Tensor, kernel: Tensor, training: bool) -> Tensor | None:

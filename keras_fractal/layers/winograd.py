@@ -51,11 +51,14 @@ class Axis(NamedTuple):
         return cls(np.linalg.inv(powers(tile + 2)).T, powers(3), powers(tile).T, np.where(windows < side, windows, -1))
 
 
-def gains(pixels: int, channels: int, dtype: str, training: bool) -> bool:
+def gains(height: int, width: int, channels: int, dtype: str, training: bool) -> bool:
     """Whether `convolve` beats oneDNN, for the fewer of the input's and the output's channels.
 
     The rule is fixed and not timed, so that a run repeats exactly.
     """
+    pixels = height * width
+    if pixels > SMALL_MAP and min(height, width) <= 2:
+        return False
     # Outside training, oneDNN fuses the shift and the ReLU. A map larger than a piece leaves the cache.
     fewest = 64 if training and 64 * pixels <= PIECE else 128
     if dtype == "bfloat16":
@@ -64,11 +67,11 @@ def gains(pixels: int, channels: int, dtype: str, training: bool) -> bool:
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.conv2d(x, kernel, 1, "SAME")` for a 3x3 kernel and images of a known size."""
+    """`tf.nn.conv2d(x, kernel, 1, "SAME")` for a 3x3 kernel, and a map of a size that `gains` allows."""
     height, width = x.shape[1:3]
     # Tiles of four are too inexact for bfloat16.
     down, across = (Axis.of(side, 4 if x.dtype == tf.float32 else 2) for side in (height, width))
-    if height * width <= SMALL_MAP or min(height, width) <= 2:
+    if height * width <= SMALL_MAP:
         return _whole_map(x, kernel, down, across)
     return _in_pieces(x, tf.convert_to_tensor(kernel), down, across)
 

@@ -48,7 +48,7 @@ def operations(function, *inputs):
 
 
 @pytest.mark.parametrize(
-    "size", [(1, 1), (2, 2), (1, 3), (2, 5), (3, 4), (7, 7), (8, 8), (2, 35), (3, 23), (9, 10), (13, 6), (16, 16)]
+    "size", [(1, 1), (2, 2), (1, 3), (2, 5), (3, 4), (7, 7), (8, 8), (3, 23), (9, 10), (13, 6), (16, 16)]
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.08)])
 def test_winograd_equals_the_plain_convolution(size, dtype, tolerance, monkeypatch):
@@ -82,6 +82,7 @@ def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
         ((None, 16, 16, 128), False, "float32", False),
         ((1, 16, 16, 64), True, "float32", False),
         ((8, 16, 16, 32), True, "float32", False),
+        ((8, 2, 35, 64), True, "float32", False),
         ((8, None, None, 64), True, "float32", False),
         ((8, 16, 16, 64), True, "bfloat16", False),
         ((8, 4, 4, 64), True, "bfloat16", True),

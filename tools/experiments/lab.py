@@ -32,6 +32,7 @@ class Scale:
 _SUBSET = {"train_examples": 10_000, "val_fraction": 0.02}
 # Under the paper's SGD, a deep column needs several times the small scale's steps to leave its first plateau.
 _QUICK = _SUBSET | {"optimizer": "muon", "learning_rate": 0.04, "schedule": "linear", "warmup_steps": 50}
+_QUICK |= {"paths": "sampled", "affine": True, "initializer": "glorot", "weight_decay": 0.0}
 SCALES = {
     "small": Scale(
         depths=(20, 56),
