@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from keras_fractal.exporting import codecs
 from keras_fractal.layers import Conv
-from keras_fractal.layers.kernels import LARGE_INFERENCE_BATCH
 from keras_fractal.models.columns import column_numbers
 from keras_fractal.models.folding import fold, frozen
 from keras_fractal.runtime.manifest import Manifest
 
 Outputs = dict[str, tf.Tensor]
+# On fewer images the plain convolutions win, since oneDNN has laid their weights out beforehand.
+WINOGRAD_FROM = 32
 
 
 def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callable[..., Outputs]]:
@@ -36,7 +37,7 @@ def make_signatures(model: keras.Model, manifest: Manifest) -> dict[str, Callabl
 
         def by_batch_size(images: tf.Tensor) -> tf.Tensor:
             on_cpu = tf.raw_ops.DeviceIndex(device_names=["CPU"]) == 0
-            is_large = tf.shape(images)[0] >= LARGE_INFERENCE_BATCH
+            is_large = tf.shape(images)[0] >= WINOGRAD_FROM
             return tf.cond(on_cpu & is_large, lambda: frozen(many, weights)(images), lambda: plainly(images))
 
         return traced(by_batch_size if any(isinstance(layer, Conv) for layer in many.layers) else plainly, view.shape)

@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 Tensor = Any
-# Fewer images than these do not repay Winograd's transform of the kernel, in training and outside it.
-LARGE_BATCH, LARGE_INFERENCE_BATCH = 8, 32
+# Fewer images than these do not repay Winograd's transform of the kernel.
+LARGE_BATCH = 8
 
 
 def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

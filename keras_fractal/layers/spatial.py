@@ -13,8 +13,8 @@ class Conv(keras.layers.Conv2D):
     """`Conv2D` as `convolution` configures it: channels last, with no groups or dilation.
 
     Attributes:
-        large_batches: Whether a batch of open size counts as large outside training. As a rule it does
-            not, so that stock exports hold plain convolutions and are quick on one image.
+        large_batches: Whether to take Winograd's method outside training too, as our own graphs for many
+            images do. As a rule the layer does not, since stock exports could not convert it.
     """
 
     large_batches = False
@@ -26,10 +26,9 @@ class Conv(keras.layers.Conv2D):
         return self.activation(y + self.bias if self.use_bias else y)
 
     def convolution_op(self, inputs: Tensor, kernel: Tensor, training: bool = False) -> Tensor:
-        batch, least = inputs.shape[0], kernels.LARGE_BATCH if training else kernels.LARGE_INFERENCE_BATCH
-        is_large = (training or self.large_batches) if batch is None else batch >= least
-        keeps_size = self.strides == (1, 1) and self.padding == "same"
-        y = kernels.convolve_by_products(inputs, kernel, training) if is_large and keeps_size else None
+        is_large = inputs.shape[0] is None or inputs.shape[0] >= kernels.LARGE_BATCH
+        may = (training or self.large_batches) and is_large and self.strides == (1, 1) and self.padding == "same"
+        y = kernels.convolve_by_products(inputs, kernel, training) if may else None
         return super().convolution_op(inputs, kernel) if y is None else y
 
 

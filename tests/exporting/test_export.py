@@ -143,7 +143,7 @@ def test_the_cascade_is_the_cheapest_within_tolerance_and_pays_for_every_stage()
 def test_versions_are_added_and_a_wrong_export_is_not_published(trained, monkeypatch):
     Path("models/7").mkdir(parents=True)
     assert trained.export("models", column=1) == Path("models/8")
-    monkeypatch.setattr(signatures, "fold", lambda *arguments: perturb(kf.fold(*arguments)))
+    monkeypatch.setattr(signatures, "fold", lambda *arguments, **options: perturb(kf.fold(*arguments, **options)))
     with pytest.raises(ValueError, match="Nothing was exported"):
         trained.export("models", column=1)
     assert sorted(path.name for path in Path("models").iterdir()) == ["7", "8"]

@@ -75,11 +75,9 @@ def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
     ("shape", "training", "dtype", "is_fast"),
     [
         ((8, 16, 16, 64), True, "float32", True),
-        ((32, 16, 16, 64), False, "float32", False),
-        ((32, 16, 16, 128), False, "float32", True),
-        ((8, 16, 16, 128), False, "float32", False),
+        ((32, 8, 8, 128), False, "float32", False),  # Stock exports could not convert it.
         ((None, 16, 16, 64), True, "float32", True),
-        ((None, 16, 16, 128), False, "float32", False),
+        ((None, 8, 8, 128), False, "float32", False),
         ((1, 16, 16, 64), True, "float32", False),
         ((8, 16, 16, 32), True, "float32", False),
         ((8, 2, 35, 64), True, "float32", False),
