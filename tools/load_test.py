@@ -126,8 +126,11 @@ def main() -> None:
         with subprocess.Popen([*command, f"--rest_api_port={given.port}"], stderr=subprocess.PIPE, text=True) as server:
             try:
                 assert server.stderr
-                if not (line := server.stderr.readline()).startswith("Serving"):
-                    sys.exit(line)
+                notices = []
+                while not (line := server.stderr.readline()).startswith("Serving"):
+                    if not line:
+                        sys.exit("".join(notices))
+                    notices.append(line)
                 for clients in (1, given.clients):
                     print(asyncio.run(load(url, files, expected, clients, given.requests)), flush=True)
                 following.rename(base / "2")

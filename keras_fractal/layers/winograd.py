@@ -81,21 +81,41 @@ def _apply(matrix: np.ndarray, x: tf.Tensor, shape: Any) -> tf.Tensor:
     return tf.reshape(tf.constant(matrix, x.dtype) @ tf.reshape(x, (matrix.shape[1], -1)), shape)
 
 
+def _spread(axis: Axis, side: int) -> np.ndarray:
+    """`[point, tile, pixel]`: the padding, the tiling and the transform of one side."""
+    return np.einsum("pw,wts->pts", axis.input, axis.windows[..., None] == np.arange(side))
+
+
+def _collect(axis: Axis, side: int) -> np.ndarray:
+    """`[pixel, point, tile]`: the way back."""
+    return np.kron(np.eye(axis.windows.shape[1]), axis.output)[:side].reshape(side, -1, len(axis.input)).swapaxes(1, 2)
+
+
 def _whole_map(x: tf.Tensor, kernel: tf.Tensor, down: Axis, across: Axis) -> tf.Tensor:
-    height, width, channels = x.shape[1:]
+    (height, width, channels), filters = x.shape[1:], kernel.shape[-1]
+    kernels = _apply(np.kron(down.kernel, across.kernel), kernel, (-1, channels, filters))
+    # With few channels the transforms are most of the work, and one side at a time needs a third of it.
+    multiply = _side_by_side if down.windows.shape[1] > 1 and max(channels, filters) < 128 else _at_once
+    sides = _spread(down, height), _spread(across, width), _collect(down, height), _collect(across, width)
+    y = multiply(tf.transpose(x, (1, 2, 0, 3)), kernels, *sides)
+    return tf.transpose(tf.reshape(y, (height, width, -1, filters)), (2, 0, 1, 3))
 
-    def spread(axis: Axis, side: int) -> np.ndarray:
-        return np.einsum("pw,wts->pts", axis.input, axis.windows[..., None] == np.arange(side))
 
-    def collect(axis: Axis, side: int) -> np.ndarray:
-        return np.kron(np.eye(axis.windows.shape[1]), axis.output)[:side].reshape(side, -1, len(axis.input))
+def _at_once(pixels: tf.Tensor, kernels: tf.Tensor, *sides: np.ndarray) -> tf.Tensor:
+    area, (points, channels, _) = pixels.shape[0] * pixels.shape[1], kernels.shape
+    into = np.einsum("pth,quw->pqtuhw", *sides[:2]).reshape(-1, area)
+    back = np.einsum("hpt,wqu->hwpqtu", *sides[2:]).reshape(area, -1)
+    return _apply(back, _apply(into, pixels, (points, -1, channels)) @ kernels, (area, -1))
 
-    points = len(down.input) * len(across.input)
-    into = np.einsum("pth,quw->pqtuhw", spread(down, height), spread(across, width)).reshape(-1, height * width)
-    back = np.einsum("htp,wuq->hwpqtu", collect(down, height), collect(across, width)).reshape(height * width, -1)
-    kernels = _apply(np.kron(down.kernel, across.kernel), kernel, (points, *kernel.shape[2:]))
-    products = _apply(into, tf.transpose(x, (1, 2, 0, 3)), (points, -1, channels)) @ kernels
-    return tf.transpose(_apply(back, products, (height, width, -1, kernel.shape[-1])), (2, 0, 1, 3))
+
+def _side_by_side(pixels: tf.Tensor, kernels: tf.Tensor, *sides: np.ndarray) -> tf.Tensor:
+    (count, tiles, height), (points, channels, _) = sides[0].shape, kernels.shape
+    into = np.einsum("tr,quw->qturw", np.eye(tiles), sides[1]).reshape(-1, tiles * pixels.shape[1])
+    back = np.einsum("rt,wqu->rwqtu", np.eye(tiles), sides[3]).reshape(into.shape[::-1])
+    rows = _apply(sides[0].reshape(-1, height), pixels, (count, into.shape[1], -1))
+    products = tf.reshape(tf.constant(into, pixels.dtype) @ rows, (points, -1, channels)) @ kernels
+    rows = tf.constant(back, pixels.dtype) @ tf.reshape(products, (count, len(into), -1))
+    return _apply(sides[2].reshape(height, -1), rows, (height, -1))
 
 
 def _in_pieces(x: tf.Tensor, kernel: tf.Tensor, down: Axis, across: Axis) -> tf.Tensor:

@@ -58,6 +58,12 @@ def test_winograd_equals_the_plain_convolution(size, dtype, tolerance, monkeypat
     assert_close(with_gradients(winograd.convolve)(*inputs), expected, tolerance)
 
 
+@pytest.mark.parametrize("size", [(5, 7), (8, 8)])
+def test_a_wide_small_map_is_transformed_at_once_with_the_same_result(size):
+    inputs = random((3, *size, 129), (3, 3, 129, 5))
+    assert_close(with_gradients(winograd.convolve)(*inputs), with_gradients(plain)(*inputs))
+
+
 @pytest.mark.parametrize(("size", "side"), [(3, 5), (3, 11), (1, 5)])
 def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
     conv = Conv(65, size, padding="same", use_bias=False)
