@@ -58,6 +58,7 @@ def test_the_loss_and_the_gradients_are_those_of_a_local_sample_and_every_column
     model, objective, batch = perturb(trainer.model), trainer.objective, batch_of(trainer, step)
     (weights, statistics), labels = values_of(trainer), ops.one_hot(batch.labels, 3)
     live = numpy(objective.sampler.sample(batch.draws, tied=True)[0]) > 0
+    alone = [numpy(objective.sampler.path(column)[0]) for column in (1, 2, 3)]
 
     def cross_entropy(targets, logits):
         return -ops.mean(ops.sum(targets * ops.log_softmax(logits), 1))
@@ -65,7 +66,7 @@ def test_the_loss_and_the_gradients_are_those_of_a_local_sample_and_every_column
     def plain(weights):
         local = reference(model, weights, batch.images, live)
         targets = (1 - distill) * labels + distill * ops.stop_gradient(ops.softmax(local))
-        columns = [reference(model, weights, batch.images, numpy(objective.sampler.path(c)[0])) for c in (1, 2, 3)]
+        columns = [reference(model, weights, batch.images, path) for path in alone]
         return cross_entropy(labels, local) + sum(cross_entropy(targets, column) for column in columns) / 3
 
     found, expected = (with_gradient(f, weights) for f in (lambda w: objective(w, statistics, batch)[0], plain))
