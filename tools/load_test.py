@@ -126,7 +126,7 @@ def main() -> None:
         with subprocess.Popen([*command, f"--rest_api_port={given.port}"], stderr=subprocess.PIPE, text=True) as server:
             try:
                 assert server.stderr
-                notices = []
+                notices: list[str] = []
                 while not (line := server.stderr.readline()).startswith("Serving"):
                     if not line:
                         sys.exit("".join(notices))
