@@ -22,7 +22,8 @@ quickstart: install
 test: .venv/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses=3 --dist=loadfile
 	KERAS_BACKEND=jax $(BIN)/pytest --quiet --numprocesses=2 tests/layers tests/models \
-		tests/training/test_objective.py tests/training/test_supplied.py tests/training/test_tied.py
+		tests/training/test_objective.py tests/training/test_supplied.py tests/training/test_tied.py \
+		tests/training/test_jax_gpu.py
 
 test-downloads: .venv/.installed-dev
 	$(BIN)/pytest --quiet -m download

@@ -79,8 +79,8 @@ def test_the_queue_stops_in_time_and_carries_on_from_its_records_alone(tmp_path,
     assert (len(screens), len(records)) == (3, 7)
     assert not any("accuracy" in screen["scores"] for screen in screens)
     final = records["fractalnet20"]["settings"]
-    best = [s["settings"] for s in screens if gpu_queue._merit(s) == max(map(gpu_queue._merit, screens))]
-    assert (final["paths"], final["weight_decay"]) in [(s["paths"], s["weight_decay"]) for s in best]
+    chosen = records[f"screen-{final['paths']}-{final['weight_decay']:g}"]
+    assert gpu_queue._merit(chosen) >= max(map(gpu_queue._merit, screens)) - gpu_queue.MARGIN
     assert str(tmp_path) not in json.dumps(records)
     for name in records:
         shutil.rmtree(work / name)
@@ -93,3 +93,9 @@ def test_the_queue_stops_in_time_and_carries_on_from_its_records_alone(tmp_path,
         gpu_queue.main(command)
     with pytest.raises(ValueError, match="must be all of it"):
         gpu_queue.main([f"--data={data}"])
+
+
+@pytest.mark.parametrize(("other", "wins"), [(0.89, False), (0.904, False), (0.906, True)])
+def test_a_screen_must_beat_the_recipe_by_more_than_chance(other, wins):
+    screens = [{"scores": {"validation": {"accuracy": a, "columns": {"1": 0.5, "2": a}}}} for a in (0.9, other)]
+    assert gpu_queue._winner(screens) is screens[wins]

@@ -26,8 +26,10 @@ from keras_fractal.files import write_json
 Record = dict[str, Any]
 
 PARTS = ("screens", "fractalnet", "resnets", "fast")
-DECAYS = (0.0, 1e-4, 5e-4)
+DECAYS = (5e-4, 1e-4, 0.0)  # The recipe's own comes first.
 SCREEN_EPOCHS = 24
+# A screen must beat the recipe's own by this much, which is about the standard error of their difference.
+MARGIN = 0.01
 # The epochs of ever longer `fast` runs. The first whose validation accuracy reaches the goal is the last.
 LADDER, GOAL = (10, 20, 40, 80), 0.94
 FAST = {"recipe": "fast", "widths": (128, 256, 512), "batch_size": 512}
@@ -79,9 +81,9 @@ class Queue:
         if "screens" in parts or "fractalnet" in parts:
             paper = {"recipe": "paper", "model": "fractalnet20"}
             screens = [self._screen(paper | {"paths": "tied", "weight_decay": decay}) for decay in DECAYS]
-            screens.append(self._screen(max(screens, key=_merit)["given"] | {"paths": "sampled"}))
+            screens.append(self._screen(_winner(screens)["given"] | {"paths": "sampled"}))
         if "fractalnet" in parts:
-            self.run("fractalnet20", max(screens, key=_merit)["given"] | {"epochs": 400, "val_fraction": 0.0})
+            self.run("fractalnet20", _winner(screens)["given"] | {"epochs": 400, "val_fraction": 0.0})
         if "resnets" in parts:
             for model in ("resnet20", "resnet56"):
                 self.run(model, {"recipe": "paper", "model": model, "val_fraction": 0.0})
@@ -113,7 +115,7 @@ class Queue:
     def _train(self, folder: Path, given: Mapping[str, Any]) -> Record:
         if time.monotonic() >= self.deadline:
             raise OutOfTime(folder.name)
-        settings, stop = dict(given), _Deadline(self.deadline)
+        settings, stop = {"steps_per_call": 50, **given}, _Deadline(self.deadline)
         if self.small:
             is_resnet = settings.get("model", "").startswith("resnet")
             settings |= REHEARSAL | ({"depth": 8} if is_resnet else {"B": 1, "C": 2, "widths": (4,)})
@@ -132,6 +134,11 @@ class Queue:
             "scores": {name: value for name, value in scores.items() if name not in ("run_dir", "report")},
             "history": run.folder.read_history(),
         }
+
+
+def _winner(screens: list[Record]) -> Record:
+    best = max(screens, key=_merit)
+    return best if _merit(best) > _merit(screens[0]) + MARGIN else screens[0]
 
 
 def _merit(screen: Record) -> float:

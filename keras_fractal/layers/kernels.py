@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 Tensor = Any
-# Fewer images than these do not repay Winograd's transform of the kernel, unless the map is smaller than it.
+# Fewer images than these do not repay Winograd's transform of the kernel.
 LARGE_BATCH = 8
 
 
@@ -23,9 +23,14 @@ def normalize_batch(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> t
             y, mean, variance = normalize_batch(padded[0], padded[1], padded[2], epsilon)
             return tf.slice(y, [0] * 4, [-1, -1, -1, channels]), mean[:channels], variance[:channels]
         return tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
-    exact = ops.cast(x, "float32")
-    mean, variance = ops.moments(exact, axes=[0, 1, 2])
-    y = ops.batch_normalization(exact, mean, variance, -1, beta, gamma, epsilon)
+    if keras.backend.backend() == "jax" and x.dtype in ("bfloat16", "float16"):
+        from keras_fractal.layers import jax_kernels
+
+        y, mean, variance = jax_kernels.normalize_batch(x, gamma, beta, epsilon)
+    else:
+        exact = ops.cast(x, "float32")
+        mean, variance = ops.moments(exact, axes=[0, 1, 2])
+        y = ops.batch_normalization(exact, mean, variance, -1, beta, gamma, epsilon)
     count = ops.cast(ops.size(x) // x.shape[-1], "float32")
     return ops.cast(y, x.dtype), mean, variance * count / ops.maximum(count - 1, 1)
 
@@ -48,6 +53,10 @@ def keep_mask(x: Tensor, rate: float, seed: keras.random.SeedGenerator) -> Tenso
         words = tf.random.stateless_uniform([(tf.size(x) + 3) // 4], seed.next(), None, None, tf.int64)
         draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[: tf.size(x)]
         return tf.cast(tf.reshape(draws, tf.shape(x)) >= round(rate * 2**16) - 2**15, x.dtype)
+    if keras.backend.backend() == "jax":
+        from keras_fractal.layers import jax_kernels
+
+        return jax_kernels.keep_mask(x, rate, seed.next())
     return ops.cast(keras.random.uniform(ops.shape(x), seed=seed, dtype="float32") >= rate, x.dtype)
 
 
@@ -83,25 +92,29 @@ def _takes_tensorflow_kernels() -> bool:
     return on_tensorflow_cpu() and not _under_xla()
 
 
+def _is_large(x: Tensor) -> bool:
+    return x.shape[0] is None or x.shape[0] >= LARGE_BATCH
+
+
 def suits_winograd(x: Tensor, kernel: Tensor, training: bool = False) -> bool:
-    """Whether Winograd's method beats the backend's own padded convolution, on a large batch of `x`."""
+    """Whether Winograd's method beats the backend's own padded convolution of `x`."""
     if kernel.shape[:2] != (3, 3) or None in x.shape[1:] or not _takes_tensorflow_kernels():
         return False
     from keras_fractal.layers import winograd
 
     dtype = keras.backend.standardize_dtype(x.dtype)
-    return winograd.gains(x.shape[1], x.shape[2], min(kernel.shape[2:]), dtype, training)
+    return winograd.gains(x.shape[1], x.shape[2], min(kernel.shape[2:]), dtype, training, _is_large(x))
 
 
 def convolve_by_products(x: Tensor, kernel: Tensor, training: bool) -> Tensor | None:
-    """A padded convolution of a large batch as matrix products, or `None` where the backend's own is quicker."""
+    """A padded convolution as matrix products, or `None` where the backend's own is quicker."""
     if suits_winograd(x, kernel, training):
         from keras_fractal.layers import winograd
 
         return winograd.convolve(x, kernel)
     # Outside training, oneDNN's 1x1 convolution wins by fusing the shift and the ReLU.
     is_wide_1x1 = kernel.shape[:2] == (1, 1) and min(kernel.shape[2:]) >= 64 and x.dtype == "float32"
-    if training and is_wide_1x1 and None not in x.shape[1:] and _takes_tensorflow_kernels():
+    if training and is_wide_1x1 and _is_large(x) and None not in x.shape[1:] and _takes_tensorflow_kernels():
         products = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.reshape(kernel, kernel.shape[2:]))
         return ops.reshape(products, (-1, *x.shape[1:3], kernel.shape[-1]))
     return None

@@ -26,9 +26,7 @@ class Conv(keras.layers.Conv2D):
         return self.activation(y + self.bias if self.use_bias else y)
 
     def convolution_op(self, inputs: Tensor, kernel: Tensor, training: bool = False) -> Tensor:
-        is_large = inputs.shape[0] is None or inputs.shape[0] >= kernels.LARGE_BATCH
-        repays = is_large or (training and any(side in (1, 2) for side in inputs.shape[1:3]))
-        may = (training or self.large_batches) and repays and self.strides == (1, 1) and self.padding == "same"
+        may = (training or self.large_batches) and self.strides == (1, 1) and self.padding == "same"
         y = kernels.convolve_by_products(inputs, kernel, training) if may else None
         return super().convolution_op(inputs, kernel) if y is None else y
 
@@ -41,4 +39,8 @@ class Halve(keras.layers.MaxPooling2D):
         super().__init__(**kwargs | {"pool_size": 2, "strides": 2, "padding": "same"})
 
     def call(self, inputs: Tensor) -> Tensor:
+        if keras.backend.backend() == "jax" and all(side % 2 == 0 for side in inputs.shape[1:3]):
+            from keras_fractal.layers import jax_kernels
+
+            return jax_kernels.halve(inputs)
         return kernels.halve(inputs) if kernels.on_tensorflow_cpu() else super().call(inputs)

@@ -51,8 +51,8 @@ class Axis(NamedTuple):
         return cls(np.linalg.inv(powers(tile + 2)).T, powers(3), powers(tile).T, np.where(windows < side, windows, -1))
 
 
-def gains(height: int, width: int, channels: int, dtype: str, training: bool) -> bool:
-    """Whether `convolve` beats oneDNN, for the fewer of the input's and the output's channels.
+def gains(height: int, width: int, channels: int, dtype: str, training: bool, is_large: bool) -> bool:
+    """Whether `convolve` beats oneDNN, for the fewer of the input's and the output's channels, and a batch's size.
 
     The rule is fixed and not timed, so that a run repeats exactly.
     """
@@ -62,6 +62,8 @@ def gains(height: int, width: int, channels: int, dtype: str, training: bool) ->
     # With AVX2, oneDNN's gradient of a kernel that is larger than the map is a hundred times too slow.
     if training and dtype == "float32" and min(height, width) <= 2:
         return True
+    if not is_large:
+        return False
     # Outside training, oneDNN fuses the shift and the ReLU. A map larger than a piece leaves the cache.
     fewest = 64 if training and 64 * pixels <= PIECE else 128
     if dtype == "bfloat16":

@@ -19,6 +19,8 @@ from keras_fractal.training.signals import handling_signals
 from keras_fractal.training.trainer import Trainer
 
 Logs = dict[str, float]
+# Where a checkpoint takes longer than `SLOW_SAVE` seconds, those of the epochs get at most `SAVING_SHARE` of the time.
+SLOW_SAVE, SAVING_SHARE = 0.25, 0.01
 
 
 class Display(keras.callbacks.Callback):
@@ -82,11 +84,10 @@ class Record(keras.callbacks.Callback):
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         super().__init__()
         self.trainer, self.folder, self.saved = trainer, folder, time.monotonic()
-        self.writer = Writer(str(folder.logs))
+        self.writer, self.cost, self.is_behind = Writer(str(folder.logs)), 0.0, False
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        due = time.monotonic() - self.saved >= 60 * self.trainer.plan.checkpoint_minutes
-        if due and self.trainer.progress.step % self.trainer.batches.per_epoch:
+        if self._is_due() and self.trainer.progress.step % self.trainer.batches.per_epoch:
             self.save()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
@@ -94,7 +95,13 @@ class Record(keras.callbacks.Callback):
             self.writer.add_scalar(name, value, epoch + 1)
         self.writer.flush()
         write_csv(self.folder.history, self.trainer.progress.history)
-        self.save()
+        self.is_behind = True
+        if self._is_due() or self.cost <= max(SLOW_SAVE, SAVING_SHARE * (time.monotonic() - self.saved)):
+            self.save()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self.is_behind:
+            self.save()
 
     def save_new_rate(self, epoch: int, logs: Logs) -> None:
         """Runs after the caller's callbacks, one of which may have changed the rate since the checkpoint."""
@@ -103,11 +110,16 @@ class Record(keras.callbacks.Callback):
 
     def save(self) -> None:
         """Replaces the checkpoint."""
+        began = time.monotonic()
         self.trainer.check_weights()
         self.folder.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.folder.checkpoint) as partial:
             partial.write_bytes(self.trainer.state.save())
-        self.saved = time.monotonic()
+        self.saved, self.is_behind = time.monotonic(), False
+        self.cost = self.saved - began
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self.saved >= 60 * self.trainer.plan.checkpoint_minutes
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 
 import keras
 
+from keras_fractal.config.network import CUSTOM
+from keras_fractal.config.plan import Plan
 from keras_fractal.models.compiling import compiled
 from keras_fractal.training.objective import Objective
 
@@ -55,6 +57,14 @@ class Devices:
     def compile(self, model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """A fast `function` of a batch of images, which the replicas share equally."""
         return compiled(model, function)
+
+    def objective_for(self, plan: Plan) -> type[Objective]:
+        """The quickest way to compute a plan's loss."""
+        if (keras.backend.backend(), self.kind, plan.paths) == ("jax", "GPU", "tied") and plan.model != CUSTOM:
+            from keras_fractal.training.paired import PairedObjective
+
+            return PairedObjective
+        return Objective
 
     def make_step(self, objective: Objective, optimizer: keras.optimizers.Optimizer) -> Callable[..., Any]:
         """A function that takes some steps, and updates the variables.

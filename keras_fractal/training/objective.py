@@ -21,6 +21,8 @@ from keras_fractal.models.outputs import Outputs
 
 # No layer draws more often than this in one step.
 DRAWS_PER_STEP = 64
+Values = dict[int, Tensor]
+"""Each variable's value, by its `id`."""
 
 
 class Batch(NamedTuple):
@@ -66,6 +68,7 @@ class Objective:
         self.handicaps = plan.balance * np.log(np.where(counts, counts / counts.max(), 1), dtype="float32")
         self.weights, self.statistics = model.trainable_weights, model.non_trainable_weights
         self._generators = seed_states(model)
+        self._variables = [*self.weights, *self.statistics, *self._generators]
         places = {id(variable): i for i, variable in enumerate(model.non_trainable_variables)}
         self._streams = np.array([2 * plan.seed + (places[id(state)] << 12) for state in self._generators], "int64")
         # Replicas take one sub-network together, and each has dropout masks of its own.
@@ -82,30 +85,35 @@ class Objective:
 
     def __call__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Any]:
         """This replica's share of the mean loss; and its logits and the new statistics."""
-        variables = [*self.weights, *self.statistics, *self._generators]
         values = [*weights, *statistics, *(batch.seeds[i] for i in range(len(self._generators)))]
-        with keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True) as scope:
-            outputs = self.forward(batch.images, self._path(batch))
-            penalties = [ops.sum(ops.cast(penalty, "float32")) for penalty in self.network.losses]
-        state = {id(variable): scope.get_current_value(variable) for variable in variables}
+        state = dict(zip(map(id, self._variables), values, strict=True))
+        outputs, columns, penalties = self.passes(state, batch)
         loss, logits = sum(penalties, self._batch_loss(batch, outputs)), self.outputs.logits(outputs)
-        for column in self.tied:
-            alone = self._column_alone(column, batch.images, variables, state)
-            loss += self._column_loss(batch, alone, logits) / len(self.tied)
+        for alone in columns:
+            loss += self._column_loss(batch, alone, logits) / len(columns)
         return loss * (batch.labels.shape[0] / self.plan.batch_size), (logits, [state[id(v)] for v in self.statistics])
+
+    def passes(self, state: Values, batch: Batch) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The outputs of the sampled network and of the `tied` columns, and the layers' losses. Updates `state`."""
+        with keras.StatelessScope([(v, state[id(v)]) for v in self._variables], collect_losses=True) as scope:
+            outputs = self.forward(batch.images, self.path(batch))
+            penalties = [ops.sum(ops.cast(penalty, "float32")) for penalty in self.network.losses]
+        state |= {id(variable): scope.get_current_value(variable) for variable in self._variables}
+        return outputs, [self._column_alone(column, batch.images, state) for column in self.tied], penalties
 
     def forward(self, images: Tensor, path: Path | None) -> Tensor:
         """The training pass. A FractalNet takes the sub-network `path`."""
         with self.sampler.choosing(path) if self.sampler and path else contextlib.nullcontext():
             return self.network(ops.cast(images, "float32"), training=True)
 
-    def _path(self, batch: Batch) -> Path | None:
+    def path(self, batch: Batch) -> Path | None:
+        """The sub-network that a step samples."""
         if not self.sampler:
             return None
         draws = batch.draws if self.plan.draws == "numpy" else draw(self.sampler.units, self.sampler.seed_generator)
         return self.sampler.sample(draws, bool(self.tied))
 
-    def _column_alone(self, column: int, images: Tensor, variables: list[Any], state: dict[int, Tensor]) -> Tensor:
+    def _column_alone(self, column: int, images: Tensor, state: Values) -> Tensor:
         """A column's training pass. In `state`, it moves on the column's own statistics and the random generators."""
         source = statistics_of(self.network, column)
 
@@ -114,7 +122,7 @@ class Objective:
                 x = layer(x, training=layer.trainable)
             return x
 
-        with keras.StatelessScope([(variable, state[id(source(variable))]) for variable in variables]) as scope:
+        with keras.StatelessScope([(variable, state[id(source(variable))]) for variable in self._variables]) as scope:
             outputs = replay(self.network, ops.cast(images, "float32"), run, column)
         for variable in [*self._generators, *(v for v in self.statistics if source(v) is not v)]:
             state[id(source(variable))] = scope.get_current_value(variable)

@@ -26,7 +26,6 @@ from keras_fractal.training.devices import Devices
 from keras_fractal.training.feed import Feed
 from keras_fractal.training.head import fit_classifier
 from keras_fractal.training.kept import Features, KeptBatches, keep
-from keras_fractal.training.objective import Objective
 from keras_fractal.training.optimizers import Schedule, make_optimizer
 from keras_fractal.training.rates import Rates
 from keras_fractal.training.state import Progress, State
@@ -97,7 +96,7 @@ class Trainer:
         numbered = CUSTOM in (plan.model, plan.optimizer)
         self.state = State(model, scaled, self.metrics, len(dataset.train.images.source.labels), numbered)
         loss = self.own.make_loss(Outputs.of(model)) if self.own.loss else None
-        self.objective = Objective(model, plan, counts, self.entry, loss)
+        self.objective = devices.objective_for(plan)(model, plan, counts, self.entry, loss)
         self.feed = Feed(self.batches, self.objective, devices, self.own)
         self.rates = Rates(self.optimizer, self.state, self.own.schedule or self._planned_rate)
         self.step = devices.make_step(self.objective, scaled)
@@ -164,6 +163,7 @@ class Trainer:
         """Recomputes the statistics, and scores the validation images if there are any."""
         if "validation" not in self.dataset.held_out:
             return {}
+        self.check_weights()
         # A column's moving statistics are too stale, at a high rate, to show how good it is.
         self._calibrate(256)
         return self._score()
@@ -255,7 +255,6 @@ class Trainer:
         return row | {f"val_accuracy_column_{column}": accuracy for column, accuracy in enumerate(columns, 1)}
 
     def _close_epoch(self, logs: dict[str, float]) -> None:
-        self.check_weights()
         progress = self.progress
         row = {"epoch": math.ceil(progress.step / self.batches.per_epoch), **logs}
         row |= {"learning_rate": self.rates.at(progress.step - 1), **self.validate()}

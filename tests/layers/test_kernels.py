@@ -94,6 +94,7 @@ def test_a_layer_takes_the_fast_path_in_a_graph_with_any_batch(size, side):
         ((8, None, None, 64), True, "float32", False),
         ((8, 16, 16, 64), True, "bfloat16", False),
         ((8, 4, 4, 64), True, "bfloat16", True),
+        ((1, 2, 2, 64), True, "bfloat16", False),
         ((8, 4, 4, 64), True, "float16", False),
     ],
 )
