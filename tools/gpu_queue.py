@@ -115,7 +115,7 @@ class Queue:
     def _train(self, folder: Path, given: Mapping[str, Any]) -> Record:
         if time.monotonic() >= self.deadline:
             raise OutOfTime(folder.name)
-        settings, stop = {"steps_per_call": 50, **given}, _Deadline(self.deadline)
+        settings, stop = {"steps_per_call": 500, **given}, _Deadline(self.deadline)
         if self.small:
             is_resnet = settings.get("model", "").startswith("resnet")
             settings |= REHEARSAL | ({"depth": 8} if is_resnet else {"B": 1, "C": 2, "widths": (4,)})
