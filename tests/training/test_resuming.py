@@ -1,14 +1,17 @@
 """A stored plan fills in what a command leaves open."""
 
 import shutil
+import types
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
 import keras_fractal as kf
 from keras_fractal.config import recipes
-from keras_fractal.training import optimizers
+from keras_fractal.training import callbacks, optimizers
+from keras_fractal.training.state import State
 from tests.helpers import assert_same_weights
 from tests.trainers import stopped
 
@@ -69,3 +72,21 @@ def test_a_checkpoint_names_each_weight_and_its_slots(trained):
     for name in ("block1_column2_row1/kernel", "block1_column1_row2/gamma", "logits/bias"):
         assert arrays[f"weight/{name}"].shape == arrays[f"optimizer/{name}/momentum"].shape
     np.testing.assert_array_equal(arrays["weight/logits/kernel"], trained.model.get_layer("logits").kernel)
+
+
+@pytest.mark.parametrize(
+    ("cost", "epoch", "saved"), [(0.2, 1, [1, 2, 3, 4, 5, 6]), (1, 40, [1, 4, 6]), (9, 170, [1, 3, 5, 6])]
+)
+def test_slow_checkpoints_skip_epochs_but_not_the_timer_or_the_end(shapes, monkeypatch, cost, epoch, saved):
+    spent, epochs, save = [], [], State.save
+
+    def slow_save(state):
+        spent.append(cost)
+        epochs.append(len(state.progress.history))
+        return save(state)
+
+    monkeypatch.setattr(State, "save", slow_save)
+    monkeypatch.setattr(callbacks, "time", types.SimpleNamespace(monotonic=lambda: sum(spent)))
+    clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: spent.append(epoch))
+    kf.train("run", data=shapes, callbacks=[clock], **SMALL | {"epochs": 6, "train_examples": 16, "batch_size": 16})
+    assert epochs == saved
