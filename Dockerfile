@@ -1,5 +1,5 @@
 # Serves an ONNX export, without TensorFlow or Keras. docs/deploying.md has the commands.
-FROM python:3.11-slim
+FROM python:3.14-slim
 WORKDIR /app
 COPY requirements-runtime.txt .
 RUN pip install --no-cache-dir -r requirements-runtime.txt

@@ -5,13 +5,11 @@ import dataclasses
 import re
 import sys
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from absl import flags
 
 from keras_fractal.errors import UsageError, hint
-
-Flags = TypeVar("Flags")
 
 
 class _Numbers(flags.ArgumentParser):
@@ -67,7 +65,7 @@ def describe(kind: type) -> str:
     return "\n".join([*lines, "  --flagfile: A file with a flag on each line. Later flags override earlier ones."])
 
 
-def parse(kind: type[Flags], arguments: list[str]) -> Flags:
+def parse[Flags](kind: type[Flags], arguments: list[str]) -> Flags:
     """Makes a `kind` from arguments. Those that are not flags go to its field `inputs`, if it has one."""
     values = define(kind)
     try:

@@ -4,12 +4,9 @@ import collections
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 THREADS = min(os.cpu_count() or 1, 16)
 
 
@@ -18,7 +15,9 @@ def chunks(array: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(array, range(size, len(array), size))
 
 
-def prefetch(function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:
+def prefetch[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS
+) -> Iterator[Result]:
     """Like `map`, with at most `threads` results waiting."""
     pending: collections.deque[Future[Result]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:

@@ -118,7 +118,7 @@ class Survey:
         if repeats := len(self.indices) - len(np.unique(self.pictures[self.indices])):
             lines.append(f"Copies: {repeats:,}. No split that was made here parts a copy from its original.")
         for name, indices in divided.splits.items():
-            if divided.copied is not None and (count := np.isin(indices, divided.copied).sum()):
+            if divided.copied is not None and (count := int(np.isin(indices, divided.copied).sum())):
                 lines.append(f"Your {name} split has {counted(count, 'image')} with a copy or a group in training.")
         for one, other in self.conflicts[:5]:
             both = [f"{source.identities[i]} ({names[source.labels[i]]})" for i in (one, other)]

@@ -42,7 +42,9 @@ def open_onnx(path: Path) -> Network:
 
 def open_litert(path: Path) -> Network:
     """The network of a .tflite file, which takes one image at a time."""
-    interpreter = require("ai_edge_litert.interpreter", "litert").Interpreter(str(path), num_threads=os.cpu_count())
+    interpreter = require("ai_edge_litert.interpreter", "litert").Interpreter(
+        str(path), num_threads=os.process_cpu_count()
+    )
     runner, lock = interpreter.get_signature_runner(), threading.Lock()
 
     def run(images: np.ndarray) -> np.ndarray:

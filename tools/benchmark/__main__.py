@@ -37,10 +37,8 @@ def main() -> None:
     given = flags.parse(Flags, sys.argv[1:])
     for work in given.work.split(","):
         check_choice("work", work, WORKS)
-    gpus = len(tf.config.get_visible_devices("GPU"))
-    print(
-        f"{_processor()}, {os.cpu_count()} cores, {gpus} GPUs; TensorFlow {tf.__version__}, Keras {keras.__version__}"
-    )
+    cores, gpus = os.process_cpu_count(), len(tf.config.get_visible_devices("GPU"))
+    print(f"{_processor()}, {cores} cores, {gpus} GPUs; TensorFlow {tf.__version__}, Keras {keras.__version__}")
     for work in given.work.split(","):
         WORKS[work](given)
         keras.backend.clear_session()

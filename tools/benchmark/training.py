@@ -153,7 +153,7 @@ def pipeline(given: Flags) -> None:
         for number in range(50):
             trainer.batches.at(number)
         batch = (time.thread_time() - start) / 50
-        share = batch / step / (os.cpu_count() or 1)
+        share = batch / step / (os.process_cpu_count() or 1)
         print(f"{title:<28}batch {batch * 1e3:.1f} ms, step {step * 1e3:.0f} ms: {share:.1%}", flush=True)
 
 
