@@ -36,6 +36,9 @@ def isolated(request, tmp_path, monkeypatch):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    # `clear_session` collects garbage, and would visit all that earlier tests have left in TensorFlow's caches.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,9 @@ NAMES = kf.list_models() if keras.backend.backend() == "tensorflow" else ["fract
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_model_has_its_depth_and_published_size(name):
-    model = kf.build(name, **({"classes": 100} if "narrow" in name else {}))
+    with keras.StatelessScope(initialize_variables=False):  # Shapes are enough, and thousands of weights are slow.
+        model = kf.build(name, **({"classes": 100} if "narrow" in name else {}))
+    keras.backend.clear_session(free_memory=False)  # Or Keras would make them all in a later test.
     cost = kf.cost(model)
     assert cost.depth == int(re.findall(r"\d+", name + " 20")[0])
     assert cost.parameters == sum(np.prod(weight.shape) for weight in model.trainable_weights)
