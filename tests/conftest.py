@@ -61,6 +61,12 @@ def exported(trained):
 
 
 @pytest.fixture
+def png_only(monkeypatch):
+    """For tests that export and send no files: the full decoder's graph is most of a tiny export's time."""
+    monkeypatch.setattr("keras_fractal.exporting.codecs.decode", lambda file, decoder: tf.io.decode_png(file, 3))
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and returns its status, output and errors."""
     from keras_fractal.cli.main import dispatch

@@ -56,6 +56,7 @@ def test_no_two_trainings_claim_one_folder(best_flags):
         assert claims.setdefault(given.run_dir or (given.data, model_name(settings)), settings) == settings, arguments
 
 
+@pytest.mark.usefixtures("png_only")
 def test_the_quick_commands_run(cli):
     write_shapes(Path("photos"), 12, ["cat", "dog"], size=8)
     write_shapes(Path("new_photos"), 1, ["cat"], seed=1)

@@ -111,6 +111,7 @@ def test_an_export_is_lean_and_a_column_is_small():
     assert sizes[1] < sizes[0] / 10
 
 
+@pytest.mark.usefixtures("png_only")
 def test_a_unit_without_a_config_is_exported():
     model = perturb(kf.build("fractal", B=1, C=2, widths=(4,), unit=Unit, input_shape=(4, 4, 1)))
     signature, images = tf.saved_model.load(str(kf.export(model, "own"))).signatures, pixels(3, 4, 4, 1)
@@ -140,6 +141,7 @@ def test_the_cascade_is_the_cheapest_within_tolerance_and_pays_for_every_stage()
     assert cascade.fit(few, 0.005).stages == (2,)
 
 
+@pytest.mark.usefixtures("png_only")
 def test_versions_are_added_and_a_wrong_export_is_not_published(trained, monkeypatch):
     Path("models/7").mkdir(parents=True)
     assert trained.export("models", column=1) == Path("models/8")
@@ -182,6 +184,7 @@ def test_the_example_is_small_and_has_the_signatures_that_its_page_lists():
     assert len(set(answers[0])) > 1
 
 
+@pytest.mark.usefixtures("png_only")
 def test_export_expands_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert kf.export(kf.build("fractal", B=1, C=1, widths=(4,)), "~/model") == tmp_path / "home/model/1"

@@ -128,6 +128,7 @@ def test_the_zeros_of_dead_branches_have_no_shape_that_could_be_folded():
     assert (shape(100).as_list(), shape(2).as_list()) == ([None, 2, 2, 1], [2, 2, 2, 1])
 
 
+@pytest.mark.usefixtures("png_only")
 def test_a_saved_model_answers_alike_for_few_and_many_images(tmp_path):
     model = perturb(kf.build("fractal", B=3, C=1, widths=(128,) * 3, input_shape=(19, 17, 3), seed=0))
     images, path = pixels(40, 19, 17, 3), kf.export(model, tmp_path)

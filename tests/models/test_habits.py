@@ -145,6 +145,7 @@ def test_the_cost_of_a_nested_backbone_is_its_own_plus_the_heads(backbone):
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="a SavedModel needs TensorFlow")
+@pytest.mark.usefixtures("png_only")
 def test_a_nested_backbone_exports(backbone):
     model = under_a_head(backbone)
     folder = kf.export(model, "export")

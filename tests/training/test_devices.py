@@ -109,6 +109,7 @@ def test_an_unused_card_gets_one_line_unless_the_cpu_was_chosen(monkeypatch, cap
     assert ['-e ".[gpu]"' in message for message in caplog.messages] == [True] * lines
 
 
+@pytest.mark.usefixtures("png_only")
 def test_the_export_is_checked_on_the_cpu_and_its_failure_costs_no_score(shapes, monkeypatch):
     def refuse(*arguments):
         raise UsageError(f"Checked on {context.context().device_name}.")
@@ -180,6 +181,7 @@ def test_evaluation_counts_every_image_once(trained):
         np.testing.assert_allclose(full, trained.model(images), atol=1e-5)
 
 
+@pytest.mark.usefixtures("png_only")
 def test_a_checkpoint_resumes_on_another_number_of_devices(shapes):
     stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):

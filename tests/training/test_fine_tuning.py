@@ -31,7 +31,7 @@ def test_the_head_is_scikit_learns_logistic_regression():
     features = (rng.normal(size=(300, 6)) + np.eye(3, 6)[labels] + 5).astype("float32")
     zeros = [np.zeros((6, 3), "float32"), np.zeros(3, "float32")]
     kernel, bias = head.fit_head(zeros, np.ones(3, bool), head.Examples(features, labels), None, zeros[1])
-    stock = LogisticRegression(C=1 / head.USUAL_PENALTY / features.var(0).sum()).fit(features, labels)
+    stock = LogisticRegression(alpha=head.USUAL_PENALTY * features.var(0).sum() / len(labels)).fit(features, labels)
     ours = np.exp(features @ kernel + bias)
     np.testing.assert_allclose(ours / ours.sum(1, keepdims=True), stock.predict_proba(features), atol=0.01)
 

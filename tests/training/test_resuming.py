@@ -59,6 +59,7 @@ def test_more_epochs_in_a_new_folder_carry_on_with_the_optimizer(shapes):
     assert (longer.plan.optimizer, longer.folder.read_history()) == ("muon", long.folder.read_history())
 
 
+@pytest.mark.usefixtures("png_only")
 def test_an_earlier_run_lends_its_data_and_a_stopped_one_keeps_where_it_exports(trained):
     stopped(None, weights=trained.folder.path, epochs=1, export_dir="mine")
     (folder,) = Path("runs").iterdir()

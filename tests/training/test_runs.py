@@ -94,6 +94,7 @@ def test_a_run_folder_is_never_overwritten(trained, shapes, caplog):
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*.*")}
 
 
+@pytest.mark.usefixtures("png_only")
 def test_a_finished_run_exports_where_asked_and_a_column_goes_apart(trained):
     shutil.copytree(trained.folder.path, "run")
     assert kf.train("run", export_dir="new", **trained.settings.given())["saved_model"] == "new/1"

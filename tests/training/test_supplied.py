@@ -75,6 +75,7 @@ def test_own_objects_resume_exactly_and_others_are_refused(shapes, kind):
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="several devices and a SavedModel need TensorFlow")
+@pytest.mark.usefixtures("png_only")
 def test_a_nested_fractal_trains_on_two_replicas_and_is_reported_and_exported():
     write_shapes(Path("two"), classes=CLASSES[:2])
     write_shapes(Path("swapped"), 2, CLASSES[1::-1], seed=1)
