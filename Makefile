@@ -21,7 +21,8 @@ quickstart: install
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses=3 --dist=loadfile
-	KERAS_BACKEND=jax $(BIN)/pytest --quiet --numprocesses=2 tests/layers tests/models \
+	KERAS_BACKEND=jax JAX_COMPILATION_CACHE_DIR="$(CURDIR)/.venv/jax-cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+		$(BIN)/pytest --quiet --numprocesses=2 tests/layers tests/models \
 		tests/training/test_objective.py tests/training/test_supplied.py tests/training/test_tied.py \
 		tests/training/test_jax_gpu.py
 
