@@ -44,7 +44,7 @@ SCALES = {
             "identity": _RESNET | {"image_size": 12, "epochs": 24},
             # The first steps swell a deep column's early kernels, which hardly turn until decay has shrunk them again.
             "fractal": _FRACTAL | {"widths": (8, 16, 32, 32, 32), "epochs": 20, "weight_decay": 4e-3},
-            "regularisation": _FRACTAL | {"widths": (8, 16, 32, 64, 64), "train_examples": 5_000, "epochs": 40},
+            "regularisation": _FRACTAL | {"widths": (8, 16, 32, 64, 64), "train_examples": 5_000, "epochs": 160},
         },
     ),
     "paper": Scale(
