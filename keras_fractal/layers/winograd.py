@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_fractal.layers.processor import has_bfloat16
+
 # With infinity, these serve a tile of four. They round less than the usual 0, 1, -1, 2, -2.
 POINTS = (0, 1, -1, 0.5, -2)
 # Up to this many pixels, one matrix does the padding, the tiling and the transform.
@@ -73,6 +75,9 @@ def gains(height: int, width: int, channels: int, dtype: str, training: bool, is
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """`tf.nn.conv2d(x, kernel, 1, "SAME")` for a 3x3 kernel, and a map of a size that `gains` allows."""
+    if x.dtype == tf.bfloat16 and not has_bfloat16():
+        # TensorFlow would truncate after each matrix product, and the result would be 1% too small.
+        return tf.cast(convolve(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32)), x.dtype)
     height, width = x.shape[1:3]
     # Tiles of four are too inexact for bfloat16.
     down, across = (Axis.of(side, 4 if x.dtype == tf.float32 else 2) for side in (height, width))

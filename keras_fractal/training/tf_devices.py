@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,6 +16,7 @@ import tensorflow as tf
 
 from keras_fractal.config.settings import Hardware
 from keras_fractal.errors import UsageError
+from keras_fractal.layers.processor import has_bfloat16
 from keras_fractal.training.devices import Devices
 from keras_fractal.training.objective import Objective
 from keras_fractal.training.signals import handling_signals
@@ -136,6 +136,4 @@ def _fastest_dtype(gpus: list[tf.config.PhysicalDevice]) -> str:
     if gpus:
         generation = min(_generations(gpus))
         return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    return "bfloat16" if {"avx512_bf16", "amx_bf16"} & set(flags) else "float32"
+    return "bfloat16" if has_bfloat16() else "float32"

@@ -58,6 +58,12 @@ def test_winograd_equals_the_plain_convolution(size, dtype, tolerance, monkeypat
     assert_close(with_gradients(winograd.convolve)(*inputs), expected, tolerance)
 
 
+def test_bfloat16_is_not_rounded_towards_zero_on_any_cpu():
+    inputs = [tf.cast(value, "bfloat16") for value in random((8, 4, 4, 64), (3, 3, 64, 64))]
+    found, expected = numpy(winograd.convolve(*inputs)), numpy(plain(*map(numpy, inputs)))
+    assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(expected), rel=2e-3)
+
+
 @pytest.mark.parametrize("size", [(5, 7), (8, 8)])
 def test_a_wide_small_map_is_transformed_at_once_with_the_same_result(size):
     inputs = random((3, *size, 129), (3, 3, 129, 5))
