@@ -5,6 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["NO_GCE_CHECK"] = "true"
 # The models are tiny, so tracing and compiling take most of the time.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that other tests need.
 
 import keras_fractal as kf  # Before TensorFlow, which reads the switch for oneDNN once.
 
